@@ -1,0 +1,69 @@
+# Builds the native CPU kernels. Without them the package still installs, and runs on stock MLX.
+cmake_minimum_required(VERSION 3.27)
+project(threaded_engine LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found, so threaded-engine is installed without its CPU "
+                  "kernels. It will run on stock MLX, which is many times slower on a CPU.")
+  return()
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "Python's headers were not found, so threaded-engine is installed without its CPU "
+                  "kernels. It will run on stock MLX, which is many times slower on a CPU.")
+  return()
+endif()
+find_package(Threads REQUIRED)
+find_package(nanobind CONFIG REQUIRED)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m mlx --cmake-dir
+                OUTPUT_VARIABLE MLX_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(MLX CONFIG REQUIRED)
+
+# Only explicit fused multiply-adds: every tile size must round alike.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi)
+
+set(SOURCES threaded_engine/backend/kernels/csrc)
+set(COMMON attention.cpp decoder.cpp dispatch.cpp matrix.cpp module.cpp ops.cpp pool.cpp products.cpp)
+list(TRANSFORM COMMON PREPEND ${SOURCES}/)
+
+# The domain lets this module take and return mlx.core.array.
+nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx NOMINSIZE ${COMMON})
+target_link_libraries(_native PRIVATE mlx Threads::Threads)
+
+function(add_isa name)
+  add_library(${name} OBJECT ${SOURCES}/isa/table.cpp)
+  target_compile_options(${name} PRIVATE -DTE_ISA=${name} ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+option(EMULATE_AVX512 "Run the AVX-512 kernels on AVX2, slowly, to test them" OFF)
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  if(EMULATE_AVX512)
+    set(EMULATED "-DTE_EMULATED=\"${CMAKE_SOURCE_DIR}/tests/native/avx512_emulation.h\"")
+    target_compile_options(_native PRIVATE ${EMULATED})
+    set(AVX512 ${AVX2} ${EMULATED})
+  else()
+    set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+    set(BF16 -mavx512bf16 -mavx512vnni)
+  endif()
+  add_isa(avx2 -DTE_AVX2 ${AVX2})
+  add_isa(avx512 -DTE_AVX512 ${AVX512})
+  add_isa(avx512_bf16 -DTE_AVX512 -DTE_AVX512_BF16 ${AVX512} ${BF16})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_isa(dotprod -DTE_DOTPROD -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS _native DESTINATION threaded_engine/backend/kernels)

@@ -1,0 +1,112 @@
+// Attention of a few queries over paged binary16 keys and values. Only those queries' scores ever
+// exist. The softmax takes two passes, as a running one would depend on where blocks begin.
+#pragma once
+
+#include "tile.h"
+
+namespace te {
+namespace {
+
+void store_position(Half* head, long slot, const float* key, long key_dim, const float* value,
+                    long value_dim) {
+  Half* column = head + slot / kWidth * kWidth * key_dim + slot % kWidth;
+  for (long d = 0; d < key_dim; d += kLanes) {
+    Half halves[kLanes];
+    store(halves, to_halves(load_some(key + d, key_dim - d)));
+    for (long i = 0; i < lesser<long>(kLanes, key_dim - d); i++) column[(d + i) * kWidth] = halves[i];
+  }
+  const long padded = round_up(value_dim, kWidth);
+  Half* row = head + kPageTokens * key_dim + slot * padded;
+  for (long d = 0; d < padded; d += kLanes) store(row + d, to_halves(load_some(value + d, value_dim - d)));
+}
+
+TE_INLINE long score_stride(long keys) { return round_up(keys, kPageTokens) + 16; }
+
+long attention_floats(long keys, long key_dim, long value_dim) {
+  return kMaxQueries * (score_stride(keys) + round_up(value_dim, kWidth) + key_dim);
+}
+
+template <int Rows, bool Resume>
+__attribute__((noinline)) void halves_tile(const float* x, long x_stride, const Half* halves,
+                                           long halves_stride, long depth, Prefetcher ahead, float* y,
+                                           long y_stride) {
+  Floats sums[Rows][kVectors] = {};
+  if constexpr (Resume) load_tile(sums, y, y_stride);
+  add_halves_product(sums, x, x_stride, halves, halves_stride, depth, ahead);
+  store_tile(y, y_stride, sums);
+}
+
+// y (+)= x * halves, for `rows` rows and kWidth columns, while the same amount of `next` is fetched.
+template <bool Resume>
+TE_INLINE void halves_product(long rows, const float* x, long x_stride, const Half* halves,
+                              long halves_stride, long depth, const Half* next, float* y, long y_stride) {
+  for (long r = 0; r < rows; r += kRows) {
+    Prefetcher ahead{(const std::byte*)next, r ? 0 : 2 * kWidth};
+    with_rows<kRows>(rows - r, [&](auto n) {
+      halves_tile<n.value, Resume>(x + r * x_stride, x_stride, halves, halves_stride, depth, ahead,
+                                   y + r * y_stride, y_stride);
+    });
+  }
+}
+
+// Turns scores into weights that are not yet normalised, and returns the factor that does so.
+TE_INLINE float exponentiate(const Query& query, float* scores, long keys) {
+  const long padded = round_up(keys, kLanes);
+  if (query.mask) {
+    for (long k = 0; k < query.visible; k++) scores[k] += query.mask[k];
+  }
+  for (long k = query.visible; k < padded; k++) scores[k] = -kInfinity;
+  Floats peaks = splat(query.sink), sums{};
+  for (long k = 0; k < padded; k += kLanes) peaks = greater(peaks, load<Floats>(scores + k));
+  const float peak = greater(max_lane(peaks), -__FLT_MAX__);
+  for (long k = 0; k < padded; k += kLanes) {
+    Floats weights = exp(load<Floats>(scores + k) - peak);
+    store(scores + k, weights);
+    sums += weights;
+  }
+  const float total = sum_lanes(sums) + exp(splat(query.sink - peak))[0];
+  return total == 0 ? 0 : 1 / total;
+}
+
+void attend(const AttentionTask& task, float* scratch) {
+  const long rows = task.count, key_dim = task.key_dim, padded_dim = round_up(task.value_dim, kWidth);
+  long keys = 0;
+  for (long r = 0; r < rows; r++) keys = greater(keys, task.queries[r].visible);
+  const long stride = score_stride(keys), pages = ceil_div(keys, kPageTokens);
+  float* scores = scratch;
+  float* results = scores + rows * stride;
+  float* queries = results + rows * padded_dim;
+  auto keys_of = [&](long page) { return task.pages[page] + task.head_offset; };
+  auto values_of = [&](long page) { return keys_of(page) + kPageTokens * key_dim; };
+
+  for (long r = 0; r < rows; r++) {
+    for (long d = 0; d < key_dim; d++) queries[r * key_dim + d] = task.queries[r].vector[d] * task.scale;
+  }
+  for (long k = 0; k < keys; k += kWidth) {
+    const long page = k / kPageTokens, offset = k % kPageTokens * key_dim;
+    const Half* next = page + 1 < pages ? keys_of(page + 1) : values_of(0);
+    halves_product<false>(rows, queries, key_dim, keys_of(page) + offset, kWidth, key_dim, next + offset,
+                          scores + k, stride);
+  }
+
+  float normalisers[kMaxQueries];
+  for (long r = 0; r < rows; r++) normalisers[r] = exponentiate(task.queries[r], scores + r * stride, keys);
+
+  std::memset(results, 0, 4 * rows * padded_dim);
+  for (long page = 0; page < pages; page++) {
+    const long first = page * kPageTokens;
+    const Half* next = values_of(lesser(page + 1, pages - 1));
+    for (long d = 0; d < padded_dim; d += kWidth) {
+      halves_product<true>(rows, scores + first, stride, values_of(page) + d, padded_dim,
+                           lesser(kPageTokens, keys - first), next + d * kPageTokens, results + d,
+                           padded_dim);
+    }
+  }
+  for (long r = 0; r < rows; r++) {
+    float* result = task.queries[r].result;
+    for (long d = 0; d < task.value_dim; d++) result[d] = results[r * padded_dim + d] * normalisers[r];
+  }
+}
+
+}  // namespace
+}  // namespace te

@@ -1,0 +1,177 @@
+// Products with affine 4- and 8-bit weights (scale * code + offset), on integer dot products.
+// Activations are quantised per row and block, so a row still does not depend on its neighbours.
+#pragma once
+
+#include "tile.h"
+
+namespace te {
+namespace {
+
+// A way to multiply integers. It yields sum((code - kCentre) * activation) for each block.
+struct ShortDot {
+  using Code = int16_t;
+  static constexpr int kCentre = 0;
+  static constexpr uint32_t kFlip = 0;
+  static TE_INLINE uint32_t start(const Code*, int) { return 0; }
+  static TE_INLINE Ints add(Ints sum, Words codes, Words x) { return dot_shorts(sum, codes, x); }
+  static TE_INLINE Ints finish(Ints sum) { return sum; }
+};
+
+#if defined(TE_AVX512_BF16)
+
+struct ByteDot : ShortDot {
+  using Code = int8_t;
+  static TE_INLINE uint32_t start(const Code*, int) { return 0; }
+  static TE_INLINE Ints add(Ints sum, Words codes, Words x) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+  }
+};
+using Q8Dot = ByteDot;
+using Q4Dot = ByteDot;
+
+#elif defined(TE_AVX512) || defined(TE_AVX2)
+
+// Sums a whole block in two 16-bit lanes. They may wrap on the way, but they start at -8 * sum(x),
+// and 32 products of a centred code and an activation always fit.
+struct NibbleDot {
+  using Code = int8_t;
+  static constexpr int kCentre = 8;
+  static constexpr uint32_t kFlip = 0;
+
+  static TE_INLINE uint32_t start(const Code* x, int block) {
+    int low = 0, high = 0;
+    for (int k = 0; k < block; k++) {
+      low += k & 2 ? 0 : x[k];
+      high += k & 2 ? x[k] : 0;
+    }
+    return uint16_t(-kCentre * low) | uint32_t(-kCentre * high) << 16;
+  }
+
+  static TE_INLINE Ints add(Ints sum, Words codes, Words x) {
+#if defined(TE_AVX512)
+    return (Ints)((Shorts)sum + (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x));
+#else
+    return (Ints)((Shorts)sum + (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
+#endif
+  }
+
+  static TE_INLINE Ints finish(Ints sum) { return dot_shorts(Ints{}, (Words)sum, splat_word(0x10001)); }
+};
+using Q8Dot = ShortDot;  // the byte instruction would saturate
+using Q4Dot = NibbleDot;
+
+#elif defined(TE_DOTPROD)
+
+template <int Centre> struct SignedByteDot : ShortDot {
+  using Code = int8_t;
+  static constexpr int kCentre = Centre;
+  static constexpr uint32_t kFlip = Centre * 0x01010101u;
+  static TE_INLINE uint32_t start(const Code*, int) { return 0; }
+  static TE_INLINE Ints add(Ints sum, Words codes, Words x) {
+    return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
+  }
+};
+using Q8Dot = SignedByteDot<128>;
+using Q4Dot = SignedByteDot<0>;
+
+#else
+using Q8Dot = ShortDot;
+using Q4Dot = ShortDot;
+#endif
+
+template <int Bits, class Dot> struct QuantizedWeights {
+  using Code = typename Dot::Code;
+  static constexpr int kTileRows = kQuantRows;
+  static constexpr long kTurnBytes = 4 * kWidth;
+  static constexpr int kFields = 8 * sizeof(Code) / Bits;
+  static constexpr uint32_t kFieldMask = ((1u << Bits) - 1) * (sizeof(Code) == 1 ? 0x01010101u : 0x10001u);
+  static constexpr float kLargest = sizeof(Code) == 1 ? 127 : 32767;
+  static constexpr CodeLayout kLayout{4 / sizeof(Code), Dot::kFlip};
+
+  // Follows each block's codes in an operand.
+  struct Footer {
+    float scale, sum;
+    uint32_t start;
+  };
+
+  static long operand_bytes(const Panels& w) {
+    return w.inputs / w.block * (w.block * sizeof(Code) + sizeof(Footer));
+  }
+
+  template <int Block> static TE_INLINE void quantize_block(const float* x, std::byte* to) {
+    Floats peaks{};
+    for (int k = 0; k < Block; k += kLanes) peaks = greater(peaks, (Floats)(load<Words>(x + k) & 0x7fffffff));
+    float peak = greater(max_lane(peaks), 1e-30f), gain = kLargest / peak;
+    int32_t wide[Block], sum = 0;
+    for (int k = 0; k < Block; k += kLanes) store(wide + k, nearest(load<Floats>(x + k) * gain));
+    Code codes[Block];
+    for (int k = 0; k < Block; k++) codes[k] = Code(wide[k]), sum += wide[k];
+    std::memcpy(to, codes, sizeof codes);
+    // The offsets multiply the sum of the rounded activations, or their errors would not cancel.
+    float scale = peak * (1 / (kLargest * kScaleGain));
+    store(to + sizeof codes, Footer{scale, scale * sum, Dot::start(codes, Block)});
+  }
+
+  static void make_operand(const Panels& w, const float* x, std::byte* operand) {
+    for (long k = 0; k < w.inputs; k += w.block, operand += w.block * sizeof(Code) + sizeof(Footer)) {
+      w.block == 64 ? quantize_block<64>(x + k, operand) : quantize_block<32>(x + k, operand);
+    }
+  }
+
+  template <int Rows>
+  static TE_INLINE void add_words(Ints (&dots)[Rows][kVectors], const std::byte* x, long stride,
+                                  const std::byte* words) {
+    TE_UNROLL for (int field = 0; field < kFields; field++) {
+      Words codes[kVectors];
+      TE_UNROLL for (int v = 0; v < kVectors; v++) {
+        codes[v] = load<Words>(words + v * sizeof(Words)) >> (Bits * field) & kFieldMask;
+      }
+      TE_UNROLL for (int r = 0; r < Rows; r++) {
+        Words inputs = splat_word(load<uint32_t>(x + r * stride + 4 * field));
+        TE_UNROLL for (int v = 0; v < kVectors; v++) {
+          dots[r][v] = Dot::add(dots[r][v], codes[v], inputs);
+          TE_KEEP_IN_REGISTER(dots[r][v]);
+        }
+      }
+    }
+  }
+
+  template <int Rows>
+  static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
+                            const std::byte* panel, Prefetcher ahead) {
+    const long code_bytes = w.block * sizeof(Code);
+    for (const std::byte* end = panel + w.panel_bytes; panel < end;
+         panel += kTurnBytes, x += sizeof(Footer)) {
+      const std::byte* footers = x + code_bytes;
+      Ints dots[Rows][kVectors];
+      TE_UNROLL for (int r = 0; r < Rows; r++) {
+        Ints start = (Ints)splat_word(load<uint32_t>(footers + r * stride + offsetof(Footer, start)));
+        TE_UNROLL for (int v = 0; v < kVectors; v++) dots[r][v] = start;
+      }
+      TE_ROLLED do {
+        add_words(dots, x, stride, panel);
+        ahead.advance();
+        x += 4 * kFields, panel += kTurnBytes;
+      }
+      while (x < footers)
+        ;
+      TE_UNROLL for (int v = 0; v < kVectors; v++) {
+        Floats scales = load_halves(panel + v * sizeof(Halves));
+        Floats offsets = load_halves(panel + (kVectors + v) * sizeof(Halves));
+        if constexpr (Dot::kCentre != 0) offsets = fma(splat(Dot::kCentre), scales, offsets);
+        TE_UNROLL for (int r = 0; r < Rows; r++) {
+          Footer footer = load<Footer>(footers + r * stride);
+          Floats sum = fma(splat(footer.sum), offsets, sums[r][v]);
+          sums[r][v] = fma(to_floats(Dot::finish(dots[r][v])), scales * footer.scale, sum);
+        }
+      }
+      ahead.advance();
+    }
+  }
+};
+
+using Q8Weights = QuantizedWeights<8, Q8Dot>;
+using Q4Weights = QuantizedWeights<4, Q4Dot>;
+
+}  // namespace
+}  // namespace te

@@ -1,0 +1,70 @@
+// Norms and activations.
+#pragma once
+
+#include "simd.h"
+
+namespace te {
+namespace {
+
+// y = (x - mean) / sqrt(mean((x - mean)^2) + eps) * weight + bias
+TE_INLINE void normalise(const float* x, float mean, const float* weight, const float* bias, float eps,
+                         long size, float* y) {
+  Floats squares{};
+  for (long i = 0; i < size; i += kLanes) {
+    Floats centred = load_some(x + i, size - i, mean) - mean;
+    squares = fma(centred, centred, squares);
+  }
+  const float gain = 1 / __builtin_sqrtf(sum_lanes(squares) / size + eps);
+  for (long i = 0; i < size; i += kLanes) {
+    Floats value = (load_some(x + i, size - i) - mean) * gain;
+    if (weight) value *= load_some(weight + i, size - i);
+    if (bias) value += load_some(bias + i, size - i);
+    store_some(y + i, size - i, value);
+  }
+}
+
+void rms_norm(const float* x, const float* weight, float eps, long size, float* y) {
+  normalise(x, 0, weight, nullptr, eps, size, y);
+}
+
+void layer_norm(const float* x, const float* weight, const float* bias, float eps, long size, float* y) {
+  Floats sums{};
+  for (long i = 0; i < size; i += kLanes) sums += load_some(x + i, size - i);
+  normalise(x, sum_lanes(sums) / size, weight, bias, eps, size, y);
+}
+
+TE_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
+TE_INLINE Floats gelu_tanh(Floats x) {
+  return x / (1 + exp(-1.59576912f * x * fma(x * x, splat(0.044715f), splat(1))));
+}
+
+// With erfc from Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
+TE_INLINE Floats gelu(Floats x) {
+  Floats z = greater(x, -x) * 0.707106781f, t = 1 / fma(z, splat(0.3275911f), splat(1));
+  Floats series = splat(1.061405429f);
+  const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  TE_UNROLL for (int i = 0; i < 4; i++) series = fma(series, t, splat(terms[i]));
+  Floats tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+template <Floats Function(Floats)>
+void activate_with(const float* x, const float* factor, long size, float* y) {
+  for (long i = 0; i < size; i += kLanes) {
+    Floats value = Function(load_some(x + i, size - i));
+    if (factor) value *= load_some(factor + i, size - i);
+    store_some(y + i, size - i, value);
+  }
+}
+
+void activate(Activation kind, const float* x, const float* factor, long size, float* y) {
+  switch (kind) {
+    case Activation::Silu: return activate_with<silu>(x, factor, size, y);
+    case Activation::Gelu: return activate_with<gelu>(x, factor, size, y);
+    case Activation::GeluTanh: return activate_with<gelu_tanh>(x, factor, size, y);
+  }
+}
+
+}  // namespace
+}  // namespace te

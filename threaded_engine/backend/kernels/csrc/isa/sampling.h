@@ -1,0 +1,76 @@
+// Draws one token without sorting. backend/sampler.py explains the method and is its twin on stock MLX.
+#pragma once
+
+#include "simd.h"
+
+namespace te {
+namespace {
+
+TE_INLINE Words mix(Words x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+TE_INLINE Floats exponential_noise(Words tokens, uint64_t key) {
+  Words bits = mix(mix(tokens + uint32_t(key)) ^ uint32_t(key >> 32));
+  return -log((to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f);
+}
+
+// The first index of the largest value, or -1 if that is not finite or any value is NaN.
+TE_INLINE int32_t first_largest(const float* values, long size) {
+  constexpr long kRun = 512;
+  float best = -kInfinity;
+  long best_run = 0;
+  Ints broken{};
+  for (long run = 0; run < size; run += kRun) {
+    Floats peaks = splat(-kInfinity);
+    for (long i = run; i < lesser(size, run + kRun); i += kLanes) {
+      Floats x = load_some(values + i, size - i, -kInfinity);
+      peaks = greater(peaks, x);
+      broken |= x != x;
+    }
+    if (float peak = max_lane(peaks); peak > best) best = peak, best_run = run;
+  }
+  if (sum_lanes(to_floats(broken)) != 0 || best == kInfinity || best == -kInfinity) return -1;
+  while (values[best_run] != best) best_run++;
+  return best_run;
+}
+
+int32_t sample(const float* logits, long size, const Draw& draw, float* scratch) {
+  const int32_t likeliest = first_largest(logits, size);
+  if (likeliest < 0 || draw.temperature == 0) return likeliest;
+
+  const long padded = round_up(size, kLanes);
+  const float peak = logits[likeliest], sharpness = 1 / draw.temperature;
+  float *weights = scratch, *speeds = scratch + padded;
+  Floats total{};
+  for (long i = 0; i < size; i += kLanes) {
+    Floats x = load_some(logits + i, size - i, -kInfinity);
+    Floats weight = x >= draw.floor ? exp((x - peak) * sharpness) : Floats{};
+    store(weights + i, weight);
+    total += weight;
+  }
+  for (long i = 0; i < size; i += kLanes) {
+    Floats weight = load<Floats>(weights + i);
+    Floats speed = weight / exponential_noise((Words)(lane_numbers() + int32_t(i)), draw.key);
+    store(speeds + i, weight >= draw.min_p ? speed : Floats{});
+  }
+
+  const float nucleus = draw.top_p * sum_lanes(total);
+  while (true) {
+    const int32_t winner = first_largest(speeds, padded);
+    if (draw.top_p >= 1 || winner < 0) return winner;
+    const float bar = weights[winner];
+    Floats above{};
+    for (long i = 0; i < size; i += kLanes) {
+      Floats weight = load<Floats>(weights + i);
+      above += weight > bar ? weight : Floats{};
+      store(speeds + i, weight > bar ? load<Floats>(speeds + i) : Floats{});
+    }
+    if (sum_lanes(above) < nucleus || sum_lanes(above) == 0) return winner;
+  }
+}
+
+}  // namespace
+}  // namespace te

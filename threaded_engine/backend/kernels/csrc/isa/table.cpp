@@ -1,0 +1,29 @@
+// Compiled once per instruction set, with TE_ISA as its name.
+#include "attention.h"
+#include "product.h"
+#include "rowwise.h"
+#include "sampling.h"
+
+#define TE_QUOTED(name) #name
+#define TE_NAME(name) TE_QUOTED(name)
+
+namespace te::isa {
+
+extern const Kernels TE_ISA = {
+    .name = TE_NAME(TE_ISA),
+    .width = kWidth,
+    .q8 = Q8Weights::kLayout,
+    .q4 = Q4Weights::kLayout,
+    .operand_bytes = operand_bytes,
+    .make_operand = make_operand,
+    .multiply = multiply,
+    .store_position = store_position,
+    .attention_floats = attention_floats,
+    .attend = attend,
+    .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
+    .activate = activate,
+    .sample = sample,
+};
+
+}  // namespace te::isa

@@ -1,0 +1,104 @@
+// The table of single-threaded kernels that isa/ provides once per instruction set.
+//
+// Every sum runs in order along its reduced axis, with vector lanes across outputs. A row's result
+// therefore never depends on which rows share its tile, or on which thread computes it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace te {
+
+using Half = uint16_t;  // IEEE binary16
+
+enum class Format { F32, F16, BF16, Q8, Q4 };
+enum class Activation { Silu, Gelu, GeluTanh };
+
+// A weight matrix cut into panels of Kernels::width outputs. Within a panel:
+//   F32, F16  one row of weights per input;
+//   BF16      one row of 32-bit words per two inputs, the even input in the low half;
+//   Q8, Q4    per block of inputs: rows of 32-bit words of codes, a row of scales, a row of offsets.
+struct Panels {
+  Format format;
+  int block;  // inputs that share a scale: 32 or 64; 0 if not quantised
+  long outputs, inputs;
+  long panel_bytes;
+  std::byte* data;
+  const float* bias;  // padded to whole panels, or null
+};
+
+// Scales and offsets are stored as binary16 times this, which keeps small ones out of the subnormals.
+constexpr float kScaleGain = 64;
+
+// How an instruction set wants quantised codes. Each word is split into `lanes` equal lanes; field f
+// of lane e holds input f * lanes + e, so one shift and one mask yield `lanes` adjacent inputs.
+struct CodeLayout {
+  int lanes;
+  uint32_t flip;  // XORed into each word: makes bytes signed
+};
+
+// One head's keys and values for kPageTokens positions: keys as F16 panels across positions, then
+// one row of values per position, padded to whole panels.
+constexpr long kPageTokens = 64;
+
+constexpr int kMaxQueries = 24;
+
+struct Query {
+  const float* vector;
+  float* result;
+  long visible;       // sees keys [0, visible)
+  const float* mask;  // added to the scores, or null
+  float sink;         // an extra score with no value; -inf for none
+};
+
+// Some queries that read the same key head.
+struct AttentionTask {
+  Half* const* pages;
+  long head_offset;  // where the head starts within each page
+  long key_dim, value_dim;
+  float scale;
+  int count;
+  Query queries[kMaxQueries];
+};
+
+struct Draw {
+  float temperature;  // 0 is greedy
+  float floor;        // logits below this are out (top-k)
+  float top_p, min_p;
+  uint64_t key;  // names the random numbers
+};
+
+struct Kernels {
+  const char* name;
+  long width;
+  CodeLayout q8, q4;
+
+  // An operand is one row of activations in the form that a matrix's product reads.
+  long (*operand_bytes)(const Panels&);
+  void (*make_operand)(const Panels&, const float* x, std::byte* operand);
+  // Writes or adds the outputs of panels [first, end); `y` is the first of those columns.
+  void (*multiply)(const Panels&, const std::byte* operands, long rows, long first, long end, float* y,
+                   long y_stride, bool add);
+
+  void (*store_position)(Half* head, long slot, const float* key, long key_dim, const float* value,
+                         long value_dim);
+  long (*attention_floats)(long keys, long key_dim, long value_dim);
+  void (*attend)(const AttentionTask&, float* scratch);
+
+  void (*rms_norm)(const float* x, const float* weight, float eps, long size, float* y);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, long size, float* y);
+  // y = activation(x), times `factor` unless that is null.
+  void (*activate)(Activation, const float* x, const float* factor, long size, float* y);
+
+  // Needs 2 * (size + width) floats of scratch. Returns -1 if the logits are not finite.
+  int32_t (*sample)(const float* logits, long size, const Draw&, float* scratch);
+};
+
+// Defined in dispatch.cpp: the best table that this CPU runs, capped by THREADED_ENGINE_ISA.
+const Kernels& kernels();
+
+// These are static so that the linker cannot pick a copy compiled for a wider instruction set.
+static constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+static constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+}  // namespace te

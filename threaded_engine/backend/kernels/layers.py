@@ -1,0 +1,95 @@
+"""Modules that take the place of a model's own, and hold its weights as packed matrices."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from . import extension, slicing
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, matrix: Any) -> None:
+        super().__init__()
+        self.matrix = matrix
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes
+
+    @property
+    def weight(self) -> mx.array:
+        """Lazy, so it costs nothing for a model that only asks for its dtype or its shape."""
+        return extension().embed(mx.arange(self.matrix.outputs), self.matrix)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        if not slicing.active():
+            return extension().linear(x, self.matrix)
+        rows = x.reshape(-1, x.shape[-1])
+        flops = 2 * rows.size * self.matrix.outputs
+        y = slicing.in_pieces(lambda part: extension().linear(rows[part], self.matrix), len(rows), flops)
+        return y.reshape(*x.shape[:-1], self.matrix.outputs)
+
+
+class PackedEmbedding(PackedLinear):
+    """A tied output head reads the same panels."""
+
+    def __call__(self, ids: mx.array) -> mx.array:
+        return extension().embed(ids, self.matrix)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return super().__call__(x)
+
+
+class PackedSummedLinear(PackedLinear):
+    """One rank's share of the inputs. The ranks' results add up, and then the bias is added once."""
+
+    def __init__(self, matrix: Any, group: Any, bias: mx.array | None) -> None:
+        super().__init__(matrix)
+        self.group, self.shift = group, bias
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = mx.distributed.all_sum(super().__call__(x), group=self.group)
+        return y if self.shift is None else y + self.shift
+
+
+class PackedPatches(PackedLinear):
+    """A convolution whose stride is its kernel: a matrix product over patches."""
+
+    def __init__(self, matrix: Any, kernel: tuple[int, ...]) -> None:
+        super().__init__(matrix)
+        self.kernel = kernel
+
+    @property
+    def weight(self) -> mx.array:
+        return super().weight.reshape(self.matrix.outputs, *self.kernel, -1)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        grid = [size // side for size, side in zip(x.shape[1:-1], self.kernel, strict=True)]
+        cells = list(zip(grid, self.kernel, strict=True))
+        x = x[(slice(None), *(slice(count * side) for count, side in cells))]
+        x = x.reshape(len(x), *(size for cell in cells for size in cell), -1)
+        x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
+        return super().__call__(x.reshape(len(x), *grid, -1))
+
+
+class PackedExperts(nn.Module):
+    """mlx-lm's SwitchLinear: each row goes through the experts that `indices` names."""
+
+    def __init__(self, matrices: list[Any]) -> None:
+        super().__init__()
+        self.experts = extension().Experts(matrices)
+        self.nbytes = sum(matrix.nbytes for matrix in matrices)
+        self.num_experts, self.output_dims, self.input_dims = (
+            len(matrices),
+            matrices[0].outputs,
+            matrices[0].inputs,
+        )
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        batch = mx.broadcast_shapes(x.shape[:-2], indices.shape)
+        shape = (*batch, x.shape[-2])
+        rows = mx.broadcast_to(x, (*shape, self.input_dims)).reshape(math.prod(shape), -1)
+        chosen = mx.broadcast_to(indices[..., None], shape)
+        return extension().expert_linear(rows, chosen, self.experts).reshape(*shape, -1)

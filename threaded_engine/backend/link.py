@@ -1,0 +1,95 @@
+"""JSON between ranks, over mlx.distributed, with a watchdog for when a rank stops answering."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import orjson
+
+# A step that takes longer than this cannot be told from a rank that has frozen.
+SILENCE_SECONDS = 20.0
+_FIRST_FRAME = 1024  # most messages fit, and so take one collective
+
+
+class RankLost(BaseException):
+    """Not an Exception: no request's boundary may catch it and go on."""
+
+
+class Link:
+    def __init__(self, on_lost: Callable[[str], None]) -> None:
+        self.group = mx.distributed.init(strict=True)
+        self.rank, self.size = self.group.rank(), self.group.size()
+        self.lost = False
+        self._on_lost = on_lost
+        self._waiting_since: float | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="threaded-engine-watchdog", daemon=True).start()
+
+    def broadcast(self, message: Any = None) -> Any:
+        """Rank 0's message, on every rank."""
+        data = orjson.dumps(message) if self.rank == 0 else b""
+        framed = len(data).to_bytes(4, "little") + data
+        first = self._sum(framed[:_FIRST_FRAME], _FIRST_FRAME)
+        end = 4 + int.from_bytes(first[:4], "little")
+        rest = self._sum(framed[_FIRST_FRAME:], end - _FIRST_FRAME) if end > _FIRST_FRAME else b""
+        return orjson.loads((first + rest)[4:end])
+
+    def gather(self, message: Any) -> list[Any]:
+        """Every rank's message, on every rank."""
+        data = orjson.dumps(message)
+        lengths = np.frombuffer(
+            self._sum(bytes(4 * self.rank) + len(data).to_bytes(4, "little"), 4 * self.size), "<u4"
+        )
+        width = int(lengths.max())
+        everything = self._sum(bytes(width * self.rank) + data, width * self.size)
+        return [orjson.loads(everything[rank * width :][:length]) for rank, length in enumerate(lengths)]
+
+    def _sum(self, data: bytes, size: int) -> bytes:
+        with self.watched():
+            array = mx.array(np.frombuffer(data.ljust(size, b"\0"), np.uint8))
+            total = mx.distributed.all_sum(array, group=self.group, stream=mx.cpu)
+            mx.eval(total)  # unlike reading it, this lets go of the GIL, which the watchdog needs
+            return np.array(total).tobytes()
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around anything that waits for other ranks. After a failure they are out of step for good."""
+        if self.lost:
+            raise RankLost("a rank was lost")
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        except Exception as error:
+            self._lose(f"the ranks lost each other: {error}")
+            raise RankLost(str(error)) from error
+        finally:
+            self._waiting_since = None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(1):
+            since = self._waiting_since
+            if since and time.monotonic() - since > SILENCE_SECONDS:
+                self._lose(f"a rank has not answered for {SILENCE_SECONDS:.0f} s; restart all ranks")
+
+    def _lose(self, problem: str) -> None:
+        self.lost = True
+        self._closed.set()
+        atexit.register(_exit_at_once)
+        self._on_lost(problem)
+
+    def close(self) -> None:
+        self._closed.set()
+
+
+def _exit_at_once() -> None:
+    """A thread stuck in a collective cannot be woken, and MLX's destructors would wait for it."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

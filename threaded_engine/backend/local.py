@@ -1,0 +1,125 @@
+"""The backend of one process."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from ..config.settings import Footprint, Machine
+from ..debug import call_debug_func
+from ..errors import ConfigError
+from ..protocol import Checkpoint, ImageProcessor, Runner, Sliced, ToolFormat
+from . import checkpoints, system, weights
+from .checkpoints import MlxCheckpoint
+from .image_processor import MlxImageProcessor
+from .kernels import extension
+from .network import Network
+from .probe import probe
+from .runner import MlxRunner, assert_owner
+
+
+class LocalBackend:
+    """See protocol.Backend."""
+
+    def __init__(self) -> None:
+        self.kernels = "stock"
+        self._device, self._native = mx.cpu, False
+        self._machine = Machine(system.memory_bytes(), system.core_count())
+        self._owner: threading.Thread | None = None
+        self._hosts_device: mx.Device | None = None
+
+    def select_device(self, device: str) -> None:
+        if device not in ("auto", "cpu", "gpu"):
+            raise ConfigError(f"device must be 'auto', 'cpu' or 'gpu', not {device!r}")
+        if device != "cpu" and mx.is_available(mx.gpu):
+            info = mx.device_info(mx.gpu)
+            memory = info.get("max_recommended_working_set_size") or info.get("total_memory")
+            self._device = mx.gpu
+            self._machine = Machine(int(memory or self._machine.memory_bytes), self._machine.cores, gpu=True)
+        elif device == "gpu":
+            raise ConfigError("device is 'gpu', but MLX finds no GPU here; use 'auto' or 'cpu'")
+        elif native := extension():
+            self._native, self.kernels = True, native.isa()
+
+    def machine(self) -> Machine:
+        return self._machine
+
+    def fetch(self, model: str) -> Checkpoint:
+        return checkpoints.fetch(model)
+
+    def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
+        assert isinstance(checkpoint, MlxCheckpoint)
+        return checkpoints.estimate(checkpoint, quantization, kv_item_bytes=2)
+
+    def tool_format(self, checkpoint: Checkpoint, template: str) -> ToolFormat | None:
+        return checkpoints.tool_format(checkpoint, template)
+
+    def image_processor(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> ImageProcessor:
+        assert isinstance(checkpoint, MlxCheckpoint)
+        return MlxImageProcessor(checkpoint, settings)
+
+    def is_follower(self) -> bool:
+        return False
+
+    def claim(self, on_lost: Callable[[str], None]) -> None:
+        self._owner = threading.current_thread()
+
+    def follow(self) -> None:
+        raise AssertionError("a process on its own has no rank to follow")
+
+    def load(
+        self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False
+    ) -> Sliced[Runner]:
+        return self._load(checkpoint, quantization, None)
+
+    def _load(
+        self, checkpoint: Checkpoint, quantization: str | None, shard: Callable[[Network], None] | None
+    ) -> Sliced[MlxRunner]:
+        assert_owner(self._owner)
+        assert isinstance(checkpoint, MlxCheckpoint)
+        # MLX has one default device for the whole process, so it is changed only if it must be.
+        if mx.default_device() != self._device:
+            self._hosts_device = mx.default_device()
+            mx.set_default_device(self._device)
+        network = Network(checkpoint, native=self._native)
+        try:
+            if shard:
+                shard(network)
+            yield
+            bits = int(quantization[1:]) if quantization else 0
+            yield from weights.materialise(network.model, network.language_model, bits, native=self._native)
+            yield
+            forward, traits = yield from probe(network, checkpoint.vocab_size)
+        except BaseException:
+            network.close()
+            raise
+        return MlxRunner(network, forward, traits, checkpoint.vocab_size)
+
+    def set_threads(self, count: int) -> None:
+        assert_owner(self._owner)
+        if self._native:
+            extension().set_threads(count)
+
+    def call_on_all_ranks(self, name: str, argument: Any) -> list[Any]:
+        assert_owner(self._owner)
+        return [call_debug_func(name, argument)]
+
+    def heartbeat(self) -> float | None:
+        return None
+
+    def release_memory(self) -> None:
+        assert_owner(self._owner)
+        mx.synchronize()  # the stream's thread lets go of a step's arrays just after the step
+        mx.clear_cache()
+        if self._native:
+            extension().free_large_buffers()
+        system.return_freed_memory()
+
+    def close(self) -> None:
+        if self._native:
+            extension().set_threads(0)
+        if self._hosts_device:
+            mx.set_default_device(self._hosts_device)
+        # Without this, the process may abort when the thread ends.
+        mx.clear_streams()

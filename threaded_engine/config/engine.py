@@ -1,0 +1,226 @@
+"""The engine config: every key, with its rule and its meaning."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import orjson
+
+from ..errors import ConfigError, RequestError, suggest
+from . import rules
+from .generation import GenerationConfig
+from .reading import MAX_BYTES, read_document
+from .rules import ANYTHING, FLAG, OBJECT, TEXT, InvalidValue, Rule, choice, integer, list_of, number, setting
+
+logger = logging.getLogger("threaded_engine")
+
+_NO_EFFECT = "MLC-LLM's; accepted, with no effect."
+_NOT_BUILT = "MLC-LLM's; accepted only at its default."
+
+
+def _check_model(value: Any) -> str:
+    return TEXT.check(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _check_additional_model(value: Any) -> str | list[str]:
+    """MLC-LLM also writes [model, model_lib]."""
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return [_check_model(item) for item in value]
+    return _check_model(value)
+
+
+def _check_speculative_mode(value: Any) -> str:
+    if value in ("eagle", "medusa"):
+        raise InvalidValue(f"{value!r} is not supported; use 'ngram' or 'small_draft'")
+    return _SPECULATIVE_MODES.check(value)
+
+
+def _check_generation(value: Any) -> dict[str, Any]:
+    values = rules.values_of(value) if isinstance(value, GenerationConfig) else value
+    if not isinstance(values, Mapping):
+        raise rules.refuse("an object", value)
+    checked = rules.check_values(GenerationConfig, values)
+    try:
+        GenerationConfig(**checked)
+    except RequestError as error:
+        raise InvalidValue(f"is inconsistent: {error}") from None
+    return OBJECT.check(checked)
+
+
+def _only(default: int) -> Rule:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or value != default:
+            raise InvalidValue(f"is not supported; remove it, or set it to {default}")
+        return default
+
+    return Rule(check, {"const": default})
+
+
+_SPECULATIVE_MODES = choice("disable", "ngram", "small_draft")
+
+
+@dataclass
+class EngineConfig:
+    """A field left at None is inferred. docs/configuration.md gives the defaults."""
+
+    model: str | None = setting(
+        Rule(_check_model, TEXT.schema), "A Hugging Face id or a folder.", kw_only=False
+    )
+    mode: str | None = setting(
+        choice("interactive", "local", "server"), "The default for max_num_sequence: 1, 4 or 128."
+    )
+
+    max_num_sequence: int | None = setting(integer(1), "How many choices run at once.")
+    max_single_sequence_length: int | None = setting(integer(2), "The context: prompt and output, in tokens.")
+    max_total_sequence_length: int | None = setting(integer(2), "The KV budget of all requests, in tokens.")
+    gpu_memory_utilization: float | None = setting(
+        number(0, 1, above=True), "The share of the device's memory for weights and KV."
+    )
+    max_waiting_requests: int | None = setting(integer(0), "Requests past this many waiting are refused.")
+
+    prefill_chunk_size: int | None = setting(integer(1), "The token budget of a step.")
+    prefill_mode: str | None = setting(
+        choice("hybrid", "chunked"), "Whether prefill shares a step with decode (hybrid) or takes turns."
+    )
+    long_prefill_token_threshold: int | None = setting(
+        integer(0), "The most prompt tokens per request per step; 0 is no cap."
+    )
+    disable_chunked_mm_input: bool | None = setting(FLAG, "Keep each image in one chunk.")
+
+    prefix_cache_mode: str | None = setting(choice("radix", "disable"), "Reuse the KV of earlier prompts.")
+    prefix_cache_max_bytes: int | None = setting(integer(0), "The prefix cache's size.")
+    prefix_cache_max_num_recycling_seqs: int | None = setting(
+        integer(-1), "How many sequences the prefix cache keeps; -1 is no limit."
+    )
+
+    speculative_mode: str | None = setting(
+        Rule(_check_speculative_mode, _SPECULATIVE_MODES.schema), "Where drafted tokens come from."
+    )
+    additional_models: list[str | list[str]] | None = setting(
+        list_of(Rule(_check_additional_model, {"type": ["string", "array"]})), "The first is the draft model."
+    )
+    spec_draft_length: int | None = setting(integer(0, 64), "Tokens drafted per step; 0 adapts.")
+
+    quantization: str | None = setting(choice("q8", "q4"), "Quantise the weights at load.")
+    num_threads: int | None = setting(integer(1, 1024), "Threads of the CPU kernels.")
+    tensor_parallel_shards: int | None = setting(integer(1), "The number of ranks; must match the launch.")
+
+    stream_interval: int | None = setting(integer(1), "Tokens per output.")
+    generation: dict[str, Any] | None = setting(
+        Rule(_check_generation, rules.schema_of(GenerationConfig)), "Defaults for GenerationConfig."
+    )
+    image_processor: dict[str, Any] | None = setting(OBJECT, "Settings of the model's image processor.")
+    chat_template: str | None = setting(TEXT, "A Jinja template in place of the model's.")
+    verbose: bool | None = setting(FLAG, "Log a line for each finished request.")
+
+    lazy_load: bool | None = setting(FLAG, "Load the weights at the first request.")
+    idle_unload_seconds: float | None = setting(
+        number(0, above=True), "Drop the weights when idle this long."
+    )
+
+    model_lib: Any = setting(ANYTHING, _NO_EFFECT)
+    opt: Any = setting(ANYTHING, _NO_EFFECT)
+    kv_cache_page_size: Any = setting(ANYTHING, _NO_EFFECT)
+    max_history_size: Any = setting(ANYTHING, _NO_EFFECT)
+    kv_state_kind: Any = setting(ANYTHING, _NO_EFFECT)
+    idle_step_interval: Any = setting(ANYTHING, _NO_EFFECT)
+    spec_tree_width: int | None = setting(_only(1), _NOT_BUILT)
+    pipeline_parallel_stages: int | None = setting(_only(1), _NOT_BUILT)
+    sliding_window_size: int | None = setting(_only(-1), _NOT_BUILT)
+    attention_sink_size: int | None = setting(_only(-1), _NOT_BUILT)
+
+    schema_url: str | None = setting(TEXT, "Where an editor finds this schema.", key="$schema")
+
+    def __post_init__(self) -> None:
+        vars(self).update(_checked(rules.values_of(self)))
+        if self.model is None:
+            raise ConfigError('model is missing; add "model": a Hugging Face id or a folder')
+        if self.speculative_mode == "small_draft" and not self.additional_models:
+            raise ConfigError("speculative_mode 'small_draft' needs a draft model in additional_models")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**_checked(values))
+
+    @classmethod
+    def from_json(cls, json_str: str | bytes) -> Self:
+        document = read_document(json_str)
+        config = cls(**_checked(document.values, document.lines))
+        if idle := _keys_without_effect(config):
+            logger.warning("these config keys have no effect here: %s", ", ".join(idle))
+        return config
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """A relative model folder is taken from the file's own folder."""
+        path = Path(path).expanduser()
+        try:
+            with path.open("rb") as file:
+                config = cls.from_json(file.read(MAX_BYTES + 1))
+        except OSError as error:
+            raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+        folder = path.absolute().parent
+        config.model = _anchor(str(config.model), folder)
+        if config.additional_models:
+            config.additional_models = [
+                _anchor(entry, folder) if isinstance(entry, str) else [_anchor(entry[0], folder), entry[1]]
+                for entry in config.additional_models
+            ]
+        return config
+
+    def asjson(self) -> str:
+        """The keys that are set."""
+        return orjson.dumps(_as_keys(self), option=orjson.OPT_INDENT_2).decode()
+
+    @classmethod
+    def json_schema(cls) -> dict[str, Any]:
+        """The JSON Schema of a config file, for editors."""
+        header = {
+            "$schema": "https://json-schema.org/draft/2020-12/schema",
+            "title": "threaded-engine config",
+        }
+        return header | rules.schema_of(cls) | {"required": ["model"]}
+
+
+def draft_model(config: EngineConfig) -> str | None:
+    if config.speculative_mode != "small_draft" or not config.additional_models:
+        return None
+    first = config.additional_models[0]
+    return first if isinstance(first, str) else first[0]
+
+
+def _as_keys(config: EngineConfig) -> dict[str, Any]:
+    """Checks again, as a host may have edited the fields."""
+    fields = rules.fields_by_key(config)
+    names = {field.name for field in fields.values()}
+    for name in vars(config).keys() - names:
+        raise ConfigError(f"{name} is not a known key{suggest(name, names)}")
+    checked = _checked(rules.values_of(config))
+    return {key: checked[field.name] for key, field in fields.items() if field.name in checked}
+
+
+def _checked(values: Mapping[str, Any], lines: Mapping[tuple[str, ...], int] | None = None) -> dict[str, Any]:
+    try:
+        return rules.check_values(EngineConfig, values)
+    except InvalidValue as error:
+        line = lines and (lines.get(error.path) or lines.get(error.path[:-1]))
+        raise ConfigError(f"line {line}: {error}" if line else str(error)) from None
+
+
+def _keys_without_effect(config: EngineConfig) -> list[str]:
+    fields = rules.fields_by_key(config)
+    keys = [key for key in rules.values_of(config) if fields[key].metadata["doc"] == _NO_EFFECT]
+    if len(config.additional_models or ()) > (draft_model(config) is not None):
+        keys.append("additional_models (only the first is used, and only by speculative_mode 'small_draft')")
+    return keys
+
+
+def _anchor(model: str, folder: Path) -> str:
+    """A name that is no folder beside the file, and does not look like a path, is a Hub id."""
+    beside = os.path.normpath(folder / model)
+    return beside if model.startswith(".") or os.path.isdir(beside) else model

@@ -1,0 +1,137 @@
+"""How one request generates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from ..errors import RequestError
+from . import rules
+from .rules import FLAG, TEXT, InvalidValue, Rule, integer, list_of, number, setting
+
+_TOKEN_ID = integer(0, 2**31 - 1)
+_BIAS = number(-100, 100)
+
+
+def _check_logit_bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise rules.refuse("a mapping from token id to bias", value)
+    checked = {}
+    for token, bias in value.items():
+        try:
+            digits = isinstance(token, str) and token.isdecimal() and len(token) < 20
+            checked[_TOKEN_ID.check(int(token) if digits else token)] = _BIAS.check(bias)
+        except InvalidValue as error:
+            raise InvalidValue(f"has an entry for token {str(token)[:30]} that {error}") from None
+    return checked
+
+
+def _check_response_format(value: Any) -> dict[str, Any]:
+    value = rules.OBJECT.check(value)
+    if value.get("type") not in ("text", "json_object", "json_schema"):
+        raise InvalidValue("must be 'text', 'json_object' or 'json_schema'", "type")
+    known = {"type", "json_schema"} if value["type"] == "json_schema" else {"type"}
+    for key, item in value.items():
+        if key not in known and item is not None:
+            raise InvalidValue(f"does not go with the type {value['type']!r}", key)
+    spec = value.get("json_schema")
+    if "json_schema" in known and not (isinstance(spec, dict) and isinstance(spec.get("schema"), dict)):
+        raise InvalidValue('must be {"name": ..., "schema": {...}}', "json_schema")
+    return value
+
+
+@dataclass
+class GenerationConfig:
+    """A field left at None comes from the engine config's `generation`, then from the model."""
+
+    n: int | None = setting(integer(1, 128), "How many choices to generate.")
+    temperature: float | None = setting(number(0), "0 is greedy.")
+    top_p: float | None = setting(number(0, 1), "Keep the likeliest tokens that hold this much probability.")
+    top_k: int | None = setting(integer(-1), "Keep this many tokens; 0 or -1 keeps all.")
+    min_p: float | None = setting(number(0, 1), "Drop tokens below this share of the likeliest one.")
+    frequency_penalty: float | None = setting(number(-2, 2), "Subtracted per use of a token in the output.")
+    presence_penalty: float | None = setting(number(-2, 2), "Subtracted once from a token in the output.")
+    repetition_penalty: float | None = setting(
+        number(0, above=True), "Divides the logits of tokens in the prompt or the output; 1 is off."
+    )
+    logprobs: bool | None = setting(FLAG, "Report each token's log probability.")
+    top_logprobs: int | None = setting(integer(0, 20), "Report this many alternatives; turns on logprobs.")
+    logit_bias: dict[int, float] | None = setting(
+        Rule(_check_logit_bias, {"type": "object", "additionalProperties": _BIAS.schema}),
+        "Added to the logits, by token id.",
+    )
+    seed: int | None = setting(integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
+    max_tokens: int | None = setting(integer(1), "The most tokens per choice.")
+    stop_strs: list[str] | None = setting(list_of(TEXT), "Text that ends a choice.")
+    stop_token_ids: list[int] | None = setting(list_of(_TOKEN_ID), "Tokens that end a choice.")
+    ignore_eos: bool | None = setting(FLAG, "Treat the model's end tokens as ordinary ones.")
+    response_format: dict[str, Any] | None = setting(
+        Rule(_check_response_format, {"type": "object", "required": ["type"]}),
+        "Constrains the text to JSON, in OpenAI's shape.",
+    )
+    thinking_budget: int | None = setting(integer(0), "Closes a chat's thinking after this many tokens.")
+
+    def __post_init__(self) -> None:
+        vars(self).update(_checked(vars(self)))
+        if self.top_logprobs and self.logprobs is False:
+            raise RequestError("top_logprobs needs logprobs=True")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**_checked(values))
+
+    def asjson(self) -> str:
+        return orjson.dumps(rules.values_of(self), option=orjson.OPT_NON_STR_KEYS).decode()
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return rules.check_values(GenerationConfig, values)
+    except InvalidValue as error:
+        raise RequestError(str(error)) from None
+
+
+def overlay(base: GenerationConfig, changes: GenerationConfig) -> GenerationConfig:
+    """A new config with the fields that `changes` sets, and the rest from `base`."""
+    values = rules.values_of(changes)
+    if changes.top_logprobs:
+        values.setdefault("logprobs", True)
+    if changes.logprobs is False:
+        values.setdefault("top_logprobs", 0)
+    return GenerationConfig(**rules.values_of(base) | values)
+
+
+def model_defaults(generation_config: Mapping[str, Any], context_length: int) -> GenerationConfig:
+    """Neutral values, under what a model's generation_config.json says about sampling."""
+    neutral = GenerationConfig(
+        n=1,
+        temperature=1,
+        top_p=1,
+        top_k=0,
+        min_p=0,
+        frequency_penalty=0,
+        presence_penalty=0,
+        repetition_penalty=1,
+        logprobs=False,
+        top_logprobs=0,
+        logit_bias={},
+        max_tokens=context_length,
+        stop_strs=[],
+        stop_token_ids=[],
+        ignore_eos=False,
+        response_format={"type": "text"},
+    )
+    keys = (
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    )
+    own = {key: generation_config.get(key) for key in keys}
+    if generation_config.get("do_sample") is False:
+        own["temperature"] = 0
+    return overlay(neutral, GenerationConfig(**own))

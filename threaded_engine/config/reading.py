@@ -1,0 +1,101 @@
+"""Reads JSON as people save it: any Unicode encoding, any line ends, comments, trailing commas."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from ..errors import ConfigError
+from .rules import MAX_DEPTH
+
+MAX_BYTES = 1 << 20
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"{_STRING}|[{{\[]\s*+,|(,)(?=\s*+[}}\]])")
+_STRUCTURE = re.compile(rf"({_STRING})(\s*+:)?|[{{}}\[\]\n]")
+_LOOKALIKES = {
+    **dict.fromkeys("'\u201c\u201d\u2018\u2019", 'use straight double quotes (")'),
+    "\u00a0": "replace the no-break space with an ordinary one",
+    "\\": "write a backslash as \\\\",
+}
+
+
+@dataclass(frozen=True)
+class Document:
+    values: dict[str, Any]
+    lines: dict[tuple[str, ...], int]  # the line of each key, by its path
+
+
+def read_document(source: str | bytes) -> Document:
+    text = _decode(source).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    # Blanks keep every line and column where the user sees it.
+    text = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+    if not text.strip():
+        raise ConfigError('the config is empty; the least is {"model": "..."}')
+    lines = _locate_keys(text)
+    try:
+        values = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        hint = _LOOKALIKES.get(text[error.pos : error.pos + 1])
+        raise ConfigError(
+            f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
+            + (f"; {hint}" if hint else "")
+        ) from None
+    if not isinstance(values, dict):
+        raise ConfigError('a config must be a JSON object, such as {"model": "..."}')
+    return Document(values, lines)
+
+
+def _decode(source: str | bytes) -> str:
+    if not isinstance(source, str | bytes):
+        raise ConfigError(f"a config must be JSON text, not {type(source).__name__}")
+    data = source if isinstance(source, bytes) else source.encode(errors="replace")
+    if len(data) > MAX_BYTES:
+        raise ConfigError("the config is larger than the limit of 1 MiB")
+    if isinstance(source, str):
+        return source
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(
+            f"line {line}: the text is not valid {error.encoding}; save the file as UTF-8"
+        ) from None
+
+
+def _blank(match: re.Match[str]) -> str:
+    return re.sub(r"[^\n]", " ", match[1]) if match[1] else match[0]
+
+
+def _locate_keys(text: str) -> dict[tuple[str, ...], int]:
+    """Also refuses what a JSON parser lets pass: duplicate keys and deep nesting."""
+    lines: dict[tuple[str, ...], int] = {}
+    scopes: list[dict[str, int]] = []  # the keys so far of each open object or list
+    line = 1
+    for match in _STRUCTURE.finditer(text):
+        if match[0] in ("{", "["):
+            scopes.append({})
+            if len(scopes) > MAX_DEPTH:
+                raise ConfigError(f"line {line}: the config is nested more than {MAX_DEPTH} deep")
+        elif match[0] in ("}", "]"):
+            del scopes[-1:]
+        elif match[2] and scopes:
+            key = _unquote(match[1])
+            if key in scopes[-1]:
+                raise ConfigError(
+                    f"line {line}: duplicate key {key!r}, also on line {scopes[-1][key]}; keep one"
+                )
+            scopes[-1][key] = line
+            lines[tuple(next(reversed(scope)) for scope in scopes if scope)] = line
+        line += match[0].count("\n")
+    return lines
+
+
+def _unquote(literal: str) -> str:
+    try:
+        return orjson.loads(literal)
+    except orjson.JSONDecodeError:
+        return literal  # the parser reports it, with its column

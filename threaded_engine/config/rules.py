@@ -1,0 +1,168 @@
+"""Rules for config values. One rule both checks a value and describes it in JSON Schema."""
+
+import dataclasses
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import orjson
+
+from ..errors import suggest
+
+MAX_DEPTH = 64
+
+
+class InvalidValue(ValueError):
+    """A value broke a rule. `path` leads to it, so that a reader can add the line."""
+
+    def __init__(self, problem: str, *path: str) -> None:
+        super().__init__(problem)
+        self.problem, self.path = problem, path
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.path)} {self.problem}".strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    check: Callable[[Any], Any]  # returns the value in its normal form, or raises InvalidValue
+    schema: dict[str, Any]
+
+
+def refuse(expected: str, value: object) -> InvalidValue:
+    quoted = isinstance(value, str) and (value in ("true", "false") or value.replace(".", "").isdigit())
+    hint = "; remove the quotes" if quoted else ""
+    return InvalidValue(f"must be {expected}, not {reprlib.repr(value)}{hint}")
+
+
+def integer(least: int, most: int = 2**63 - 1) -> Rule:
+    expected = f"a whole number from {least} " + ("up" if most == 2**63 - 1 else f"to {most}")
+
+    def check(value: Any) -> int:
+        whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+        if isinstance(value, bool) or not whole or not least <= value <= most:
+            raise refuse(expected, value)
+        return int(value)
+
+    return Rule(check, {"type": "integer", "minimum": least, "maximum": most})
+
+
+def number(least: float, most: float = math.inf, *, above: bool = False) -> Rule:
+    expected = f"a number {'above' if above else 'from'} {least:g}"
+    expected += f" {'and at most' if above else 'to'} {most:g}" if most < math.inf else ""
+
+    def check(value: Any) -> float:
+        real = isinstance(value, int | float | numbers.Real) and not isinstance(value, bool)
+        if not real or not least <= value <= min(most, 1e30) or (above and value == least):
+            raise refuse(expected, value)
+        return float(value)
+
+    schema = {"type": "number", "exclusiveMinimum" if above else "minimum": least}
+    return Rule(check, schema | ({"maximum": most} if most < math.inf else {}))
+
+
+def _check_flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise refuse("true or false", value)
+    return value
+
+
+def _check_text(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise refuse("a string that is not empty", value)
+    return _check_json(value)
+
+
+def _check_depth(value: Any, depth: int) -> None:
+    if isinstance(value, dict | list | tuple):
+        if depth >= MAX_DEPTH:
+            raise InvalidValue(f"is nested more than {MAX_DEPTH} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
+
+
+def _check_json(value: Any) -> Any:
+    """A private copy of any JSON value."""
+    _check_depth(value, 0)
+    try:
+        return orjson.loads(orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS))
+    except orjson.JSONEncodeError as error:
+        raise InvalidValue(f"cannot be written as JSON: {error}") from None
+
+
+def _check_object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise refuse("an object", value)
+    return _check_json(dict(value))
+
+
+FLAG = Rule(_check_flag, {"type": "boolean"})
+TEXT = Rule(_check_text, {"type": "string", "minLength": 1})
+OBJECT = Rule(_check_object, {"type": "object"})
+ANYTHING = Rule(_check_json, {})
+
+
+def choice(*options: str) -> Rule:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value not in options:
+            problem = refuse("one of " + ", ".join(map(repr, options)), value).problem
+            raise InvalidValue(problem + suggest(value, options))
+        return value
+
+    return Rule(check, {"enum": list(options)})
+
+
+def list_of(rule: Rule) -> Rule:
+    """A list; a lone string counts as a list of one."""
+
+    def check(value: Any) -> list[Any]:
+        if not isinstance(value, str | list | tuple | set | frozenset | range):
+            raise refuse("a list", value)
+        try:
+            return [rule.check(item) for item in ([value] if isinstance(value, str) else value)]
+        except InvalidValue as error:
+            raise InvalidValue(f"has an item that {error}") from None
+
+    return Rule(check, {"type": "array", "items": rule.schema})
+
+
+def setting(rule: Rule, doc: str, *, key: str | None = None, kw_only: bool = True) -> Any:
+    """A dataclass field that is None until set. `key` is its JSON name, if that differs."""
+    return dataclasses.field(default=None, kw_only=kw_only, metadata={"rule": rule, "doc": doc, "key": key})
+
+
+def fields_by_key(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.metadata["key"] or field.name: field for field in dataclasses.fields(cls)}
+
+
+def check_values(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are set, in normal form, by field name."""
+    fields, checked = fields_by_key(cls), {}
+    for key, value in values.items():
+        if key not in fields:
+            raise InvalidValue(f"is not a known key{suggest(key, fields)}", str(key)[:100])
+        if value is not None:
+            try:
+                checked[fields[key].name] = fields[key].metadata["rule"].check(value)
+            except InvalidValue as error:
+                raise InvalidValue(error.problem, key, *error.path) from None
+    return checked
+
+
+def values_of(config: Any) -> dict[str, Any]:
+    """The fields that are set, by JSON key."""
+    values = {key: getattr(config, field.name) for key, field in fields_by_key(config).items()}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def schema_of(cls: Any) -> dict[str, Any]:
+    properties = {
+        key: {
+            "description": field.metadata["doc"],
+            "anyOf": [field.metadata["rule"].schema, {"type": "null"}],
+        }
+        for key, field in fields_by_key(cls).items()
+    }
+    return {"type": "object", "properties": properties, "additionalProperties": False}

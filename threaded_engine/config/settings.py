@@ -1,0 +1,140 @@
+"""Infers what a config leaves unset, from the model and the machine."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ConfigError
+from .engine import EngineConfig
+
+_SEQUENCES = {"interactive": 1, "local": 4, "server": 128}
+_DEFAULT_UTILIZATION = 0.85
+_LEAST_TOKENS = 64  # a model with less room for KV than this does not fit
+_MOST_PREFIX_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    memory_bytes: int
+    cores: int
+    gpu: bool = False
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model takes on one rank."""
+
+    weight_bytes: int
+    bytes_per_token: int
+    bytes_per_sequence: int = 0  # recurrent state
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(*map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys of EngineConfig that have inferred values, all filled."""
+
+    mode: str
+    max_num_sequence: int
+    max_single_sequence_length: int
+    max_total_sequence_length: int
+    gpu_memory_utilization: float
+    max_waiting_requests: int
+    prefill_chunk_size: int
+    prefill_mode: str
+    long_prefill_token_threshold: int
+    disable_chunked_mm_input: bool
+    prefix_cache_mode: str
+    prefix_cache_max_bytes: int
+    prefix_cache_max_num_recycling_seqs: int
+    speculative_mode: str
+    spec_draft_length: int
+    num_threads: int
+    tensor_parallel_shards: int
+    stream_interval: int
+    verbose: bool
+    lazy_load: bool
+    idle_unload_seconds: float | None
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def memory_budget(config: EngineConfig, machine: Machine) -> int:
+    return int(machine.memory_bytes * (config.gpu_memory_utilization or _DEFAULT_UTILIZATION))
+
+
+def check_fits(config: EngineConfig, machine: Machine, footprint: Footprint, model_context: int) -> None:
+    """Refuses what can be known before any weight is read."""
+    budget = memory_budget(config, machine)
+    needed = footprint.weight_bytes + footprint.bytes_per_sequence + _LEAST_TOKENS * footprint.bytes_per_token
+    if needed > budget:
+        raise ConfigError(
+            f"{config.model} needs {gigabytes(needed)} of memory, but gpu_memory_utilization allows "
+            f"{gigabytes(budget)} of {gigabytes(machine.memory_bytes)}; raise it, or set quantization"
+        )
+    if (config.max_single_sequence_length or 0) > model_context:
+        raise ConfigError(
+            f"max_single_sequence_length is {config.max_single_sequence_length}, but the context of "
+            f"{config.model} is {model_context} tokens; lower it or remove it"
+        )
+    if config.tensor_parallel_shards not in (None, machine.ranks):
+        raise ConfigError(
+            f"tensor_parallel_shards is {config.tensor_parallel_shards}, but the launch has {machine.ranks} "
+            f"rank(s); remove the key, or start with mlx.launch -n {config.tensor_parallel_shards}"
+        )
+
+
+def infer_settings(
+    config: EngineConfig, machine: Machine, footprint: Footprint, model_context: int
+) -> Settings:
+    check_fits(config, machine, footprint, model_context)
+    mode = config.mode or "server"
+    room = memory_budget(config, machine) - footprint.weight_bytes
+    state_bytes, token_bytes = footprint.bytes_per_sequence, footprint.bytes_per_token
+    sequences = config.max_num_sequence or max(1, min(_SEQUENCES[mode], room // 2 // max(state_bytes, 1)))
+    kv_bytes = room - sequences * state_bytes
+    if kv_bytes < 2 * token_bytes:
+        raise ConfigError(
+            f"max_num_sequence {sequences} needs {gigabytes(sequences * state_bytes)} of recurrent state, "
+            f"but {gigabytes(room)} is left beside the weights; lower it"
+        )
+    most_tokens = kv_bytes // token_bytes if token_bytes else None
+    if most_tokens and (config.max_total_sequence_length or 0) > most_tokens:
+        raise ConfigError(
+            f"max_total_sequence_length is {config.max_total_sequence_length}, but the {gigabytes(kv_bytes)} "
+            f"left beside the weights holds {most_tokens} tokens; lower it, or raise gpu_memory_utilization"
+        )
+    total = config.max_total_sequence_length or most_tokens or 2 * sequences * model_context
+    inferred: dict[str, Any] = {
+        "gpu_memory_utilization": _DEFAULT_UTILIZATION,
+        "max_waiting_requests": 4096,
+        # A chunk is the longest that a stream waits. A CPU is at full speed well before 256 rows.
+        "prefill_chunk_size": 2048 if machine.gpu else 256,
+        "prefill_mode": "hybrid",
+        "long_prefill_token_threshold": 0,
+        "disable_chunked_mm_input": False,
+        "prefix_cache_mode": "radix",
+        "prefix_cache_max_bytes": min(kv_bytes // 2, _MOST_PREFIX_BYTES),
+        "prefix_cache_max_num_recycling_seqs": max(32, sequences),
+        "speculative_mode": "disable",
+        "spec_draft_length": 0,
+        "num_threads": machine.cores,
+        "stream_interval": 1,
+        "verbose": False,
+        "lazy_load": False,
+        "idle_unload_seconds": None,
+    }
+    given = {key: value for key in inferred if (value := getattr(config, key)) is not None}
+    return Settings(
+        mode=mode,
+        max_num_sequence=sequences,
+        max_single_sequence_length=min(config.max_single_sequence_length or model_context, total),
+        max_total_sequence_length=total,
+        tensor_parallel_shards=machine.ranks,
+        **inferred | given,
+    )

@@ -1,0 +1,123 @@
+"""Calls back when a file has been saved, however the editor saves it."""
+
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+from watchdog.observers.api import ObservedWatch
+
+from ..errors import ConfigError
+from .reading import MAX_BYTES
+
+logger = logging.getLogger("threaded_engine")
+
+# A save is several events: it counts as done after this long without one. An empty or missing file
+# is most likely half saved, and gets longer before it is reported.
+_QUIET_SECONDS = 0.2
+_PATIENCE_SECONDS = 2.0
+_MOST_LINKS = 40
+
+# Not opens and reads, which the watcher itself causes.
+_CHANGES: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.FileModifiedEvent,
+    events.FileMovedEvent,
+    events.FileDeletedEvent,
+    events.DirCreatedEvent,
+    events.DirMovedEvent,
+    events.DirDeletedEvent,
+]
+
+
+class FileWatcher(events.FileSystemEventHandler):
+    """Watches folders, since a save may replace the file or any link on the way to it."""
+
+    def __init__(self, path: str | os.PathLike[str], on_save: Callable[[], None]) -> None:
+        self._path = Path(path).expanduser().absolute()
+        if not self._path.parent.is_dir():
+            raise ConfigError(f"cannot watch {self._path}: the folder {self._path.parent} does not exist")
+        self._on_save = on_save
+        self._touched, self._stopped = threading.Event(), False
+        self._entries: set[str] = set()
+        self._watches: dict[tuple[str, int], ObservedWatch] = {}
+        self._observer = Observer()
+        self._observer.start()
+        try:
+            self._follow_links()
+        except OSError as error:
+            self._observer.stop()
+            raise ConfigError(f"cannot watch {self._path}: {error}") from None
+        self._seen = self._fingerprint()
+        threading.Thread(target=self._run, name="threaded-engine-watch", daemon=True).start()
+
+    def stop(self) -> None:
+        """Stop watching. A reload that has begun still finishes."""
+        self._stopped = True
+        self._touched.set()
+
+    def on_any_event(self, event: events.FileSystemEvent) -> None:
+        if self._entries & {os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}:
+            self._touched.set()
+
+    def _run(self) -> None:
+        while self._await_save():
+            try:
+                self._follow_links()
+                if (fingerprint := self._fingerprint()) != self._seen:
+                    self._seen = fingerprint
+                    self._on_save()
+            except Exception:
+                logger.exception("the watcher of %s met an error, and goes on", self._path)
+        self._observer.stop()
+        self._observer.join()
+
+    def _await_save(self) -> bool:
+        self._touched.wait()
+        while True:
+            self._touched.clear()
+            if self._stopped:
+                return False
+            busy = self._touched.wait(_QUIET_SECONDS)
+            if not busy and (self._fingerprint() or not self._touched.wait(_PATIENCE_SECONDS)):
+                return True
+
+    def _fingerprint(self) -> tuple[bytes, int] | None:
+        """None for a file that is empty or cannot be read."""
+        try:
+            with self._path.open("rb") as file:
+                content, modified = file.read(MAX_BYTES + 1), os.fstat(file.fileno()).st_mtime_ns
+        except OSError:
+            return None
+        return (hashlib.sha256(content).digest(), modified) if content else None
+
+    def _follow_links(self) -> None:
+        self._entries = _entries_leading_to(self._path)
+        folders = {os.path.dirname(entry) for entry in self._entries}
+        # With the inode, as a folder that was replaced needs a new watch.
+        wanted = {(folder, os.stat(folder).st_ino) for folder in folders if os.access(folder, os.R_OK)}
+        for key in self._watches.keys() - wanted:
+            self._observer.unschedule(self._watches.pop(key))
+        for key in wanted - self._watches.keys():
+            self._watches[key] = self._observer.schedule(self, key[0], event_filter=_CHANGES)
+
+
+def _entries_leading_to(path: Path) -> set[str]:
+    """The real paths of the file, of its folder, and of each link that is followed to reach it."""
+    entries, here, ahead = set(), Path(path.anchor), list(path.parts[1:])
+    for _ in range(_MOST_LINKS * len(path.parts)):
+        if not ahead:
+            break
+        entry = Path(os.path.normpath(here / ahead.pop(0)))
+        if entry.is_symlink():
+            entries.add(str(entry))
+            ahead[:0] = entry.readlink().parts
+        else:
+            here = entry
+            if not entry.exists():
+                break
+    return entries | {str(here), str(here.parent)}

@@ -1,0 +1,228 @@
+"""Continuous batching on one loaded model: a step is schedule, run, finish."""
+
+import logging
+import sys
+import time
+
+from ..config.settings import Settings
+from ..errors import EngineError, describe
+from ..output import FinishReason, RequestOutput
+from ..protocol import Drawn, Row, Runner, Sliced
+from .cache_keeper import CacheKeeper
+from .drafters import Drafter, StepCost
+from .reporter import Reporter
+from .scheduler import Limits, Plan, Scheduler
+from .sequence import OpenRequest, Sequence
+from .speculation import Speculator
+
+logger = logging.getLogger("threaded_engine")
+
+
+class Batcher:
+    def __init__(self, runner: Runner, settings: Settings, reporter: Reporter) -> None:
+        self.runner, self._reporter = runner, reporter
+        self.requests: dict[str, OpenRequest] = {}
+        self.scheduler: Scheduler[Sequence] = Scheduler()
+        self.caches = CacheKeeper(runner, settings)
+        self.backlog = 0  # sequences that the last plan had to leave waiting
+        self._cost = StepCost()
+        self._speculator: Speculator | None = None
+        self._encoding: tuple[Sequence, int, Sliced[bool]] | None = None  # with the image's end
+        self._outputs: list[RequestOutput] = []
+        self.configure(settings, None)
+
+    def configure(self, settings: Settings, drafter: Drafter | None) -> None:
+        self._stream_interval = settings.stream_interval
+        self._limits = Limits(
+            sequences=settings.max_num_sequence,
+            step_tokens=settings.prefill_chunk_size,
+            kv_tokens=settings.max_total_sequence_length,
+            request_tokens=settings.long_prefill_token_threshold,
+            hybrid=settings.prefill_mode == "hybrid",
+            whole_images=settings.disable_chunked_mm_input or self.runner.traits.whole_images,
+        )
+        self.caches.configure(settings)
+        self.caches.shrink(self._limits.kv_tokens)
+        if self._speculator and self._speculator.drafter is drafter:
+            self._speculator.fixed_length = settings.spec_draft_length
+            return
+        for sequence in self.scheduler.running:
+            self._forget_drafts(sequence)
+        self._speculator = Speculator(drafter, self._cost, settings.spec_draft_length) if drafter else None
+
+    def add(self, request: OpenRequest) -> None:
+        self.requests[request.prepared.request_id] = request
+        for sequence in request.sequences:
+            self.scheduler.add(sequence)
+
+    def end(self, request_id: str, reason: FinishReason, error: str | None = None) -> None:
+        self._end(request_id, reason, error)
+        self._flush()
+
+    def step(self) -> None:
+        plan: Plan[Sequence] | None = None
+        try:
+            plan = self._schedule()
+            self._encode_slice()
+            self._run(plan)
+        except Exception as error:
+            logger.exception("a step failed; its requests end with an error")
+            self._fail_step(plan, error)
+        self._flush()
+
+    def _schedule(self) -> Plan[Sequence]:
+        plan = self.scheduler.plan(self._limits, self._attach)
+        for sequence in plan.preempted:
+            self._detach(sequence, reusable=False)
+            self._reporter.count("preemptions")
+        self.backlog = self.scheduler.waiting
+        self.caches.shrink(plan.spare_kv)
+        return plan
+
+    def _attach(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        first = request.cached_tokens is None
+        if not self.caches.attach(sequence, self.scheduler.running):
+            return False
+        self._await_image(sequence, sequence.computed)
+        if first:
+            self._reporter.span(request.prepared.request_id, "queue", request.prepared.arrived)
+            self._reporter.count("prompt_tokens", sequence.prompt_length)
+            self._reporter.count("cached_tokens", sequence.computed)
+        return True
+
+    @staticmethod
+    def _await_image(sequence: Sequence, after: int) -> None:
+        sequence.ready = next((start for start, end in sequence.images if end > after), sys.maxsize)
+
+    def _encode_slice(self) -> None:
+        """Images are encoded one at a time, a slice per step, so that streams keep flowing."""
+        if self._encoding is None:
+            sequence = next((s for s in self.scheduler.running if s.ready < s.prompt_length), None)
+            if sequence is None or sequence.cache is None:
+                return
+            prompt = sequence.prepared.prompt
+            span = next(span for span in prompt.images if span.start == sequence.ready)
+            self._encoding = sequence, span.end, self.runner.encode_image(sequence.cache, prompt, span)
+        sequence, end, slices = self._encoding
+        began = time.perf_counter()
+        try:
+            next(slices)
+        except StopIteration as done:
+            self._encoding = None
+            self._await_image(sequence, end)
+            self._reporter.count("encoded_images", done.value)
+        except Exception as error:
+            logger.exception("an image could not be encoded")
+            self._end(
+                sequence.prepared.request_id, "error", f"the image could not be encoded: {describe(error)}"
+            )
+        self._reporter.span(sequence.prepared.request_id, "encode", began)
+
+    def _run(self, plan: Plan[Sequence]) -> None:
+        spare = min(plan.spare_tokens, plan.spare_kv)
+        decodes = [sequence for sequence in plan.decodes if not sequence.finish_reason]
+        drafts = self._speculator.propose(decodes, spare) if self._speculator else {}
+        rows: dict[Sequence, Row] = {}
+        for sequence, end in [*((sequence, sequence.length) for sequence in decodes), *plan.prefills]:
+            self._add_row(rows, sequence, end, drafts.get(sequence, []))
+        rows = {sequence: row for sequence, row in rows.items() if not sequence.finish_reason}
+        if not rows:
+            return
+        began = time.perf_counter()
+        results = self.runner.run(list(rows.values()))
+        self._cost.observe(sum(len(row.tokens) for row in rows.values()), time.perf_counter() - began)
+        self._reporter.count("steps")
+        for (sequence, row), drawn in zip(rows.items(), results, strict=True):
+            if not sequence.finish_reason:
+                self._finish_row(sequence, row, drawn, began)
+
+    def _add_row(self, rows: dict[Sequence, Row], sequence: Sequence, end: int, draft: list[int]) -> None:
+        if sequence.cache is None:  # its request failed earlier in this step
+            return
+        tokens = sequence.tokens[sequence.computed : end] + draft
+        draws = 1 + len(draft) if end == sequence.length else 0
+        try:
+            rows[sequence] = sequence.row(sequence.cache, sequence.computed, tokens, draws)
+        except EngineError as error:
+            self._end(sequence.prepared.request_id, "error", str(error))
+
+    def _finish_row(self, sequence: Sequence, row: Row, drawn: list[Drawn], began: float) -> None:
+        request_id, decoding, before = sequence.prepared.request_id, sequence.decoding, sequence.length
+        draft = row.tokens[before - row.start :]
+        sequence.computed = row.start + len(row.tokens) - len(draft)
+        if decoding:
+            self._reporter.span(request_id, "decode", began, index=sequence.index)
+        else:
+            self._reporter.span(request_id, "prefill", began, start=row.start, end=sequence.computed)
+            self.caches.after_chunk(sequence)
+        if not drawn:
+            return
+        try:
+            accepted = self._accept(sequence, drawn, draft)
+        except EngineError as error:
+            self._end(request_id, "error", str(error))
+            return
+        sequence.computed += accepted
+        if accepted < len(draft):
+            self.runner.truncate(row.cache, sequence.computed)
+        self._reporter.count("drafted_tokens", len(draft))
+        self._reporter.count("accepted_tokens", accepted)
+        self._reporter.tokens(sequence, sequence.length - before)
+        if self._speculator:
+            self._speculator.observe(sequence, len(draft), accepted)
+        if sequence.has_news(self._stream_interval):
+            self._outputs.append(sequence.take_output())
+        if sequence.finish_reason:
+            self._retire(sequence, reusable=True)
+            if not sequence.request.sequences:
+                del self.requests[request_id]
+
+    @staticmethod
+    def _accept(sequence: Sequence, drawn: list[Drawn], draft: list[int]) -> int:
+        """A drafted token counts only if it is the very token that was drawn, so the answer is the
+        same as without a draft. Returns how many did."""
+        accepted = 0
+        for result in drawn:
+            if result.token < 0:
+                raise EngineError("the model's logits are not finite numbers")
+            before = sequence.length
+            sequence.accept(result)
+            agreed = sequence.length > before and draft[accepted : accepted + 1] == [result.token]
+            accepted += agreed
+            if sequence.finish_reason or not agreed:
+                break
+        return accepted
+
+    def _fail_step(self, plan: Plan[Sequence] | None, error: Exception) -> None:
+        self._reporter.count("failed_steps")
+        touched = [*plan.decodes, *(sequence for sequence, _ in plan.prefills)] if plan else []
+        # With no plan to go by, every request ends: the same fault would only come again.
+        for request_id in [sequence.prepared.request_id for sequence in touched] or list(self.requests):
+            self._end(request_id, "error", f"the model step failed: {describe(error)}")
+
+    def _end(self, request_id: str, reason: FinishReason, error: str | None) -> None:
+        if request := self.requests.pop(request_id, None):
+            for sequence in request.sequences:
+                self._retire(sequence, reusable=reason == "abort")
+            self._outputs += request.end(reason, error)
+
+    def _retire(self, sequence: Sequence, *, reusable: bool) -> None:
+        self.scheduler.remove(sequence)
+        self._detach(sequence, reusable=reusable)
+
+    def _detach(self, sequence: Sequence, *, reusable: bool) -> None:
+        if self._encoding and self._encoding[0] is sequence:
+            self._encoding[2].close()
+            self._encoding = None
+        self._forget_drafts(sequence)
+        self.caches.detach(sequence, reusable=reusable)
+
+    def _forget_drafts(self, sequence: Sequence) -> None:
+        if self._speculator:
+            self._speculator.forget(sequence)
+
+    def _flush(self) -> None:
+        self.backlog = min(self.backlog, self.scheduler.waiting)
+        outputs, self._outputs = self._outputs, []
+        self._reporter.outputs(outputs)

@@ -1,0 +1,58 @@
+"""Where the core's news goes: outputs to the host, counters, the trace and the log."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from ..output import RequestOutput
+from ..trace import EventTraceRecorder
+from .metrics import Metrics
+from .sequence import Sequence
+
+logger = logging.getLogger("threaded_engine")
+
+
+class Reporter:
+    def __init__(self, deliver: Callable[[list[RequestOutput]], None]) -> None:
+        self._deliver = deliver
+        self.metrics = Metrics()
+        self.trace: EventTraceRecorder | None = None
+        self.verbose = False
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self.metrics.counts[name] += amount
+
+    def span(self, request_id: str, event: str, since: float, **args: object) -> None:
+        if self.trace:
+            self.trace.add_span(request_id, event, since, **args)
+
+    def tokens(self, sequence: Sequence, count: int) -> None:
+        """Call once a step's tokens have been added to the sequence."""
+        now = time.perf_counter()
+        if count and sequence.last_token_time:
+            self.metrics.between_tokens.add((now - sequence.last_token_time) / count)
+        elif count:
+            self.metrics.first_token.add(now - sequence.prepared.arrived)
+        sequence.last_token_time = now
+        self.count("generated_tokens", count)
+
+    def outputs(self, outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            if output.finished:
+                self._finished(output)
+        if outputs:
+            self._deliver(outputs)
+
+    def _finished(self, output: RequestOutput) -> None:
+        self.count("finished_requests")
+        if self.trace:
+            self.trace.add_event(output.request_id, "finish")
+        if self.verbose:
+            logger.info(
+                "request %r ended with %s: %d prompt tokens (%d cached), %d generated",
+                output.request_id,
+                output.finish_reason,
+                output.prompt_tokens,
+                output.cached_tokens,
+                output.completion_tokens,
+            )

@@ -1,0 +1,201 @@
+"""Decides what each step computes. Integers in, a plan out."""
+
+import heapq
+import itertools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+# The longest-waiting sequence goes next once this many others have overtaken it.
+PATIENCE = 32
+# How many waiting sequences one plan may pass over: more than one request has choices.
+_LOOKAHEAD = 160
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    step_tokens: int
+    kv_tokens: int
+    request_tokens: int = 0  # a cap on one sequence's prefill per step; 0 is none
+    hybrid: bool = True  # whether prefill shares a step with decode
+    whole_images: bool = False
+
+
+@dataclass(eq=False)
+class Ticket:
+    """What the scheduler knows of a sequence."""
+
+    prompt_length: int
+    length: int  # tokens known so far
+    priority: int = 0
+    kv_budget: int = 0  # when it was accepted
+    images: Sequence[tuple[int, int]] = ()
+    computed: int = 0  # tokens in its cache
+    ready: int = sys.maxsize  # prefill waits here, for an image to be encoded
+    pauses: set[int] = field(default_factory=set)  # a chunk ends at each, for a snapshot
+    arrival: int = 0
+    overdue: bool = False
+
+    @property
+    def decoding(self) -> bool:
+        return self.prompt_length <= self.computed == self.length - 1
+
+    @property
+    def urgency(self) -> tuple[int, int, int]:
+        """Lower goes first."""
+        return (0, 0, self.arrival) if self.overdue else (1, self.priority, self.arrival)
+
+    def image_around(self, position: int) -> tuple[int, int] | None:
+        """The image that a cut at `position` would split."""
+        return next(((start, end) for start, end in self.images if start < position < end), None)
+
+
+T = TypeVar("T", bound=Ticket)
+
+
+@dataclass
+class Plan(Generic[T]):
+    preempted: list[T] = field(default_factory=list)
+    decodes: list[T] = field(default_factory=list)
+    prefills: list[tuple[T, int]] = field(default_factory=list)  # each with the end of its chunk
+    spare_tokens: int = 0  # of the step's budget
+    spare_kv: int = 0
+
+
+class _Queue(Generic[T]):
+    """Waiting sequences by urgency. No operation looks at all of them, but for a rare sweep."""
+
+    def __init__(self) -> None:
+        self._by_age: OrderedDict[T, int] = OrderedDict()  # with the serial of its live heap entry
+        self._heap: list[tuple[tuple[int, int, int], int, T]] = []
+        self._serials = itertools.count()
+        self._overtaken = 0
+
+    def __len__(self) -> int:
+        return len(self._by_age)
+
+    def push(self, ticket: T, *, oldest: bool = False) -> None:
+        self._by_age[ticket] = serial = next(self._serials)
+        heapq.heappush(self._heap, (ticket.urgency, serial, ticket))
+        if oldest:
+            self._by_age.move_to_end(ticket, last=False)
+
+    def pop_urgent(self) -> T | None:
+        """The ticket stays in the queue: follow with `push`, or with `admit`."""
+        while self._heap:
+            _, serial, ticket = heapq.heappop(self._heap)
+            if self._by_age.get(ticket) == serial:
+                return ticket
+        return None
+
+    def admit(self, ticket: T) -> None:
+        oldest = next(iter(self._by_age))
+        self._overtaken = 0 if ticket is oldest else self._overtaken + 1
+        self.remove(ticket)
+        if self._overtaken >= PATIENCE and not oldest.overdue:
+            oldest.overdue = True
+            self.push(oldest)
+
+    def remove(self, ticket: T) -> None:
+        self._by_age.pop(ticket, None)
+        if len(self._heap) > 2 * len(self._by_age):
+            self._heap = [entry for entry in self._heap if self._by_age.get(entry[2]) == entry[1]]
+            heapq.heapify(self._heap)
+
+
+class Scheduler(Generic[T]):
+    def __init__(self) -> None:
+        self.running: list[T] = []  # in order of admission
+        self._queue: _Queue[T] = _Queue()
+        self._arrivals = itertools.count()
+        self._just_prefilled = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def add(self, ticket: T) -> None:
+        ticket.arrival = next(self._arrivals)
+        self._queue.push(ticket)
+
+    def remove(self, ticket: T) -> None:
+        if ticket in self.running:
+            self.running.remove(ticket)
+        else:
+            self._queue.remove(ticket)
+
+    def plan(self, limits: Limits, attach: Callable[[T], bool]) -> Plan[T]:
+        """`attach` is asked about each sequence that could start. It sets `computed` to what can be
+        reused and returns True, or returns False to let the sequence wait for a shared prefix."""
+        plan: Plan[T] = Plan(spare_tokens=limits.step_tokens)
+        self._make_room(limits, plan)
+        decodes = [ticket for ticket in self.running if ticket.decoding]
+        if limits.hybrid:
+            plan.spare_tokens -= len(decodes)
+        if limits.hybrid or not (decodes and self._just_prefilled):
+            for ticket in self.running:
+                if not ticket.decoding:
+                    self._cut_chunk(ticket, limits, plan)
+            if not plan.preempted:
+                self._admit(limits, plan, attach)
+        self._just_prefilled = bool(plan.prefills)
+        if limits.hybrid:
+            plan.decodes = decodes
+        elif not plan.prefills:
+            plan.decodes = decodes
+            plan.spare_tokens -= len(decodes)
+        return plan
+
+    def _make_room(self, limits: Limits, plan: Plan[T]) -> None:
+        # A budget that has shrunk holds only for what was accepted since.
+        budget = max([limits.kv_tokens, *(ticket.kv_budget for ticket in self.running)])
+        used = sum(ticket.length for ticket in self.running)
+        while used > budget and len(self.running) > 1:
+            victim = max(self.running, key=lambda ticket: ticket.urgency)
+            self.running.remove(victim)
+            used -= victim.length
+            victim.computed = 0
+            self._queue.push(victim, oldest=True)
+            plan.preempted.append(victim)
+        plan.spare_kv = limits.kv_tokens - used
+
+    def _admit(self, limits: Limits, plan: Plan[T], attach: Callable[[T], bool]) -> None:
+        passed_over: list[T] = []
+        while (
+            len(self.running) < limits.sequences and plan.spare_tokens > 0 and len(passed_over) < _LOOKAHEAD
+        ):
+            ticket = self._queue.pop_urgent()
+            if ticket is None:
+                break
+            # Nothing smaller slips past one that does not fit, or a long prompt might never start.
+            if self.running and ticket.length + len(self.running) >= plan.spare_kv:
+                passed_over.append(ticket)
+                break
+            if not attach(ticket):
+                passed_over.append(ticket)
+                continue
+            self._queue.admit(ticket)
+            self.running.append(ticket)
+            plan.spare_kv -= ticket.length
+            self._cut_chunk(ticket, limits, plan)
+        for ticket in passed_over:
+            self._queue.push(ticket)
+
+    @staticmethod
+    def _cut_chunk(ticket: T, limits: Limits, plan: Plan[T]) -> None:
+        start = ticket.computed
+        allowance = min(plan.spare_tokens, limits.request_tokens or plan.spare_tokens)
+        pauses = [
+            at for at in ticket.pauses if at > start and not (limits.whole_images and ticket.image_around(at))
+        ]
+        end = min(ticket.length, ticket.ready, start + allowance, *pauses)
+        if end > start and limits.whole_images and (image := ticket.image_around(end)):
+            # The oldest prefill may overrun the budget by its one image, so no image starves.
+            whole_fits = not plan.prefills or image[1] - start <= plan.spare_tokens
+            end = image[0] if image[0] > start else image[1] if whole_fits else start
+        if end > start:
+            plan.prefills.append((ticket, end))
+            plan.spare_tokens -= end - start

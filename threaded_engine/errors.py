@@ -1,0 +1,42 @@
+"""The errors that a host can catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EngineError(Exception):
+    """The engine cannot do what was asked."""
+
+
+class ConfigError(EngineError, ValueError):
+    """A config, or the model that it names, cannot be used. The old config goes on serving."""
+
+
+class RequestError(EngineError, ValueError):
+    """A request was refused, and gets no output.
+
+    `code` is `context_length_exceeded`, `not_ready`, `overloaded` or None.
+    """
+
+    def __init__(self, message: str = "", *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class OverloadedError(RequestError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+    def __init__(self, message: str = "", *, code: str | None = "overloaded") -> None:
+        super().__init__(message, code=code)
+
+
+def describe(error: BaseException) -> str:
+    """One line about any exception, for a message that a user reads."""
+    text = " ".join(str(error).split())[:500]
+    return text if isinstance(error, EngineError) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The tail of a message about an unknown name."""
+    nearest = difflib.get_close_matches(str(name)[:100], list(known), n=1, cutoff=0.6)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,46 @@
+"""The part of a reload that needs no weights, and so runs on the caller's thread."""
+
+from ..config.engine import EngineConfig, draft_model
+from ..config.settings import check_fits
+from ..core.served_model import Blueprint
+from ..errors import ConfigError, EngineError, describe
+from ..protocol import Backend, Checkpoint
+from ..text.frontend import Frontend
+
+
+def draw_blueprint(backend: Backend, config: EngineConfig, serving: Blueprint | None) -> Blueprint:
+    """Fetches and checks only what `serving` does not have already."""
+    try:
+        return _draw(backend, config, serving)
+    except EngineError:
+        raise
+    except Exception as error:  # a model's files can make its libraries raise anything
+        raise ConfigError(f"cannot use {config.model}: {describe(error)}") from error
+
+
+def _draw(backend: Backend, config: EngineConfig, serving: Blueprint | None) -> Blueprint:
+    def fetch(name: str, known: Checkpoint | None) -> Checkpoint:
+        return known if known and known.name == name else backend.fetch(name)
+
+    checkpoint = fetch(str(config.model), serving.checkpoint if serving else None)
+    estimate, draft = backend.estimate(checkpoint, config.quantization), None
+    if name := draft_model(config):
+        draft = fetch(name, serving.draft if serving else None)
+        if not (serving and serving.draft is draft and serving.checkpoint is checkpoint):
+            _check_vocabularies(checkpoint, draft)
+        estimate += backend.estimate(draft, None, draft=True)
+    check_fits(config, backend.machine(), estimate, checkpoint.context_length)
+    frontend = Frontend(backend, checkpoint, config, serving.frontend if serving else None)
+    return Blueprint(config, frontend, draft, estimate)
+
+
+def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:
+    vocabulary = target.tokenizer.get_vocab()
+    only_padding_differs = min(target.vocab_size, draft.vocab_size) >= len(vocabulary)
+    if vocabulary != draft.tokenizer.get_vocab() or not (
+        only_padding_differs or target.vocab_size == draft.vocab_size
+    ):
+        raise ConfigError(
+            f"the draft model {draft.name} has a different vocabulary ({draft.vocab_size} tokens) from "
+            f"{target.name} ({target.vocab_size}); choose one with the same tokenizer"
+        )

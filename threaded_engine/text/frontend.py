@@ -1,0 +1,179 @@
+"""Prepares a request for one model and one config, on the host's thread."""
+
+import dataclasses
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.engine import EngineConfig
+from ..config.generation import GenerationConfig, model_defaults, overlay
+from ..config.settings import Settings
+from ..errors import ConfigError, RequestError
+from ..protocol import Backend, Checkpoint, ImageProcessor, Prompt, Sampling
+from ..request import Request
+from .constraint import Rules
+from .grammar import GrammarCompiler
+from .prompts import PromptBuilder
+from .reply import ReplyFormat
+from .tokenizer import Tokenizer
+
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A checked request with nothing left to look up: a later reload does not change it."""
+
+    request_id: str
+    model: str
+    priority: int
+    arrived: float
+    prompt: Prompt
+    turn_ends: list[int]  # positions just after an end token: later prompts may part ways there
+    choices: int
+    sampling: Sampling
+    max_tokens: int
+    kv_budget: int  # in force when it was accepted, and so enough for it to finish
+    stop_token_ids: frozenset[int]
+    tokenizer: Tokenizer
+    reply_format: ReplyFormat
+    rules: Rules | None
+
+
+class Frontend:
+    """Thread-safe. It reuses what it can of the `previous` one, so a settings reload is instant."""
+
+    def __init__(
+        self, backend: Backend, checkpoint: Checkpoint, config: EngineConfig, previous: "Frontend | None"
+    ) -> None:
+        self.checkpoint = checkpoint
+        self._config = config
+        kept = previous if previous and previous.checkpoint is checkpoint else None
+        self._tokenizer: Tokenizer = kept._tokenizer if kept else Tokenizer(checkpoint.tokenizer)
+        self._grammars: GrammarCompiler = (
+            kept._grammars
+            if kept
+            else GrammarCompiler(self._tokenizer, checkpoint.vocab_size, checkpoint.eos_token_ids)
+        )
+        if kept and kept._config.image_processor != config.image_processor:
+            kept = None
+        self._processor: ImageProcessor | None = kept._processor if kept else self._new_processor(backend)
+        if kept and kept._config.chat_template != config.chat_template:
+            kept = None
+        self._prompts: PromptBuilder = kept._prompts if kept else self._new_builder(backend)
+        try:
+            own = model_defaults(checkpoint.generation_config, checkpoint.context_length)
+            self.defaults = overlay(own, GenerationConfig.from_dict(config.generation or {}))
+            self._check_token_ids(self.defaults)
+            self._rules(self.defaults, ReplyFormat())
+        except RequestError as error:
+            raise ConfigError(f"generation: {error}") from None
+
+    def _new_processor(self, backend: Backend) -> ImageProcessor | None:
+        if self.checkpoint.vision:
+            return backend.image_processor(self.checkpoint, self._config.image_processor or {})
+        if self._config.image_processor:
+            raise ConfigError(
+                f"image_processor is set, but {self.checkpoint.name} is a text model; remove it"
+            )
+        return None
+
+    def _new_builder(self, backend: Backend) -> PromptBuilder:
+        source = self._config.chat_template or self.checkpoint.chat_template or {}
+        if self._config.chat_template and not any(
+            mark in self._config.chat_template for mark in ("{{", "{%")
+        ):
+            raise ConfigError("chat_template must be the text of a Jinja template, not a name or a path")
+        templates: Mapping[str, str] = {"default": source} if isinstance(source, str) else source
+        return PromptBuilder(
+            self.checkpoint,
+            self._tokenizer,
+            templates,
+            lambda template: backend.tool_format(self.checkpoint, template),
+            self._processor,
+        )
+
+    def tokenize(self, request: Request) -> list[int]:
+        return self._prompts.build(request.inputs, None)[0].token_ids
+
+    def prepare(self, request: Request, settings: Settings) -> Prepared:
+        arrived = time.perf_counter()
+        asked = request.generation_config or GenerationConfig()
+        generation: Any = overlay(self.defaults, asked)  # no field that is read below is None
+        self._check_token_ids(generation)
+        prompt, form = self._prompts.build(request.inputs, settings.max_single_sequence_length)
+        if not prompt.token_ids:
+            raise RequestError("the prompt is empty")
+        if asked.thinking_budget is not None and not form.think_markers:
+            raise RequestError("thinking_budget applies to a chat; send messages, not a raw prompt")
+        form = dataclasses.replace(form, stop_strs=generation.stop_strs)
+        end_tokens = frozenset() if generation.ignore_eos else self.checkpoint.eos_token_ids
+        return Prepared(
+            request_id=request.request_id,
+            model=self.checkpoint.name,
+            priority=request.priority,
+            arrived=arrived,
+            prompt=prompt,
+            turn_ends=[
+                at for at, token in enumerate(prompt.token_ids, 1) if token in self.checkpoint.eos_token_ids
+            ],
+            choices=generation.n,
+            sampling=_sampling(generation),
+            max_tokens=min(
+                generation.max_tokens, settings.max_single_sequence_length - len(prompt.token_ids)
+            ),
+            kv_budget=settings.max_total_sequence_length,
+            stop_token_ids=end_tokens | set(generation.stop_token_ids),
+            tokenizer=self._tokenizer,
+            reply_format=form,
+            rules=self._rules(generation, form),
+        )
+
+    def _check_token_ids(self, generation: GenerationConfig) -> None:
+        for name, ids in (
+            ("logit_bias", generation.logit_bias),
+            ("stop_token_ids", generation.stop_token_ids),
+        ):
+            if ids and max(ids) >= self.checkpoint.vocab_size:
+                raise RequestError(
+                    f"{name} has the token id {max(ids)}, outside the vocabulary of {self.checkpoint.vocab_size}"
+                )
+
+    def _rules(self, generation: GenerationConfig, form: ReplyFormat) -> Rules | None:
+        response = self._grammars.for_response(generation.response_format or {"type": "text"})
+        call = (
+            self._grammars.for_call(form.toolset.callable) if form.toolset and form.toolset.enforced else None
+        )
+        budget = generation.thinking_budget if form.think_markers else None
+        if not response and not call and budget is None:
+            return None
+        encode = self._tokenizer.encode_marker
+        think_start, think_end = form.think_markers or ("", "")
+        return Rules(
+            tokenizer=self._tokenizer,
+            response=response,
+            call=call,
+            call_required=bool(form.toolset and form.toolset.required),
+            call_start=encode(form.tool_format.start) if form.tool_format else [],
+            call_end=encode(form.tool_format.end) if form.tool_format else [],
+            think_start=encode(think_start) if self._prompts.thinks else [],
+            think_end=encode(think_end),
+            thinking_budget=budget,
+        )
+
+
+def _sampling(generation: Any) -> Sampling:
+    return Sampling(
+        temperature=generation.temperature if generation.temperature >= _GREEDY_BELOW else 0,
+        top_k=max(generation.top_k, 0),
+        top_p=generation.top_p,
+        min_p=generation.min_p,
+        frequency_penalty=generation.frequency_penalty,
+        presence_penalty=generation.presence_penalty,
+        repetition_penalty=generation.repetition_penalty,
+        logit_bias=generation.logit_bias,
+        top_logprobs=generation.top_logprobs if generation.logprobs else None,
+        stream=secrets.randbits(64) if generation.seed is None else generation.seed,
+    )

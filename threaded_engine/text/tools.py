@@ -1,0 +1,73 @@
+"""Tool definitions, and a way to use them with a model whose template knows none."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.rules import OBJECT, InvalidValue
+from ..errors import RequestError
+from ..protocol import ToolFormat
+
+JSON_FORMAT = ToolFormat("<tool_call>", "</tool_call>", lambda text, tools: json.loads(text))
+
+
+@dataclass(frozen=True)
+class Toolset:
+    tools: list[dict[str, Any]]  # all that the prompt shows
+    callable: list[dict[str, Any]]  # the functions that may be called
+    required: bool
+
+    @property
+    def enforced(self) -> bool:
+        """Whether a grammar holds the arguments to their schema."""
+        return self.required or any(function.get("strict") for function in self.callable)
+
+
+def read_toolset(tools: Sequence[Mapping[str, Any]] | None, choice: Any) -> Toolset | None:
+    """None if no tool may be called."""
+    checked = [_check_tool(tool, index) for index, tool in enumerate(tools or ())]
+    functions = [tool["function"] for tool in checked]
+    if len({function["name"] for function in functions}) < len(functions):
+        raise RequestError("tools has two functions of the same name")
+    if choice == "none" or (choice in (None, "auto") and not checked):
+        return None
+    if choice in (None, "auto", "required"):
+        if not checked:
+            raise RequestError("tool_choice 'required' needs at least one tool in tools")
+        return Toolset(checked, functions, required=choice == "required")
+    named = choice.get("function") if isinstance(choice, Mapping) else None
+    if not isinstance(named, Mapping):
+        raise RequestError(
+            """tool_choice must be 'auto', 'none', 'required' or {"type": "function", "function": {"name": ...}}"""
+        )
+    chosen = [function for function in functions if function["name"] == named.get("name")]
+    if not chosen:
+        raise RequestError(f"tool_choice names the function {named.get('name')!r}, which is not in tools")
+    return Toolset(checked, chosen, required=True)
+
+
+def _check_tool(tool: Mapping[str, Any], index: int) -> dict[str, Any]:
+    try:
+        checked = OBJECT.check(tool)
+    except InvalidValue as error:
+        raise RequestError(f"tools[{index}] {error}") from None
+    function = checked.get("function")
+    if checked.get("type", "function") != "function" or not isinstance(function, dict):
+        raise RequestError(f'tools[{index}] must be {{"type": "function", "function": {{...}}}}')
+    if not isinstance(function.get("name"), str) or not function["name"]:
+        raise RequestError(f"tools[{index}].function needs a name")
+    if not isinstance(function.get("parameters") or {}, dict):
+        raise RequestError(f"tools[{index}].function.parameters must be a JSON Schema object")
+    return checked
+
+
+def describe_tools(tools: list[dict[str, Any]]) -> str:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = write_call("<function name>", {"<parameter>": "<value>"})
+    return f"You can call these functions:\n{listing}\n\nTo call one, reply with:\n{example}"
+
+
+def write_call(name: str, arguments: Any) -> str:
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"{JSON_FORMAT.start}\n{call}\n{JSON_FORMAT.end}"
