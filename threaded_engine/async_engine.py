@@ -63,34 +63,53 @@ class AsyncEngine:
         return (await self.generate_batch([prompt], **session.one_choice(generation)))[0]
 
     async def generate_batch(self, prompts: Iterable[Prompt], **generation: Any) -> list[RequestOutput]:
-        requests = await asyncio.to_thread(session.to_requests, prompts, generation)
-        return session.final_outputs(requests, [output async for output in self._outputs(requests)])
+        return session.final_outputs([pair async for pair in await self.submit(prompts, **generation)])
 
-    def stream(self, prompt: Prompt, **generation: Any) -> AsyncGenerator[RequestOutput, None]:
+    async def stream(self, prompt: Prompt, **generation: Any) -> AsyncGenerator[RequestOutput, None]:
         """Yield outputs as they come. Leaving early, or cancelling, aborts the request."""
-        return self._outputs([session.to_request(prompt, generation)])
+        async with contextlib.aclosing(await self.submit([prompt], **generation)) as pairs:
+            async for _, output in pairs:
+                yield output
 
-    async def _outputs(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
+    async def submit(
+        self, prompts: Iterable[Prompt], **generation: Any
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Return once all prompts are accepted, for a host that must answer yes or no before it streams.
+
+        The result yields (the prompt's index, an output). Closing it aborts what is still open.
+        """
+        pairs: Any = self._run(prompts, generation)
+        await anext(pairs)
+        return pairs
+
+    async def _run(
+        self, prompts: Iterable[Prompt], generation: dict[str, Any]
+    ) -> AsyncGenerator[tuple[int, RequestOutput] | None, None]:
         opened, collector, left = self._session, RequestOutputCollector(), threading.Event()
+        requests: list[Request] = []
 
         def add() -> None:
+            requests.extend(session.to_requests(prompts, generation))
             opened.add(requests, collector.put)
             if left.is_set():  # cancelled while this thread was tokenising
                 opened.abort(requests)
 
         try:
             await asyncio.to_thread(add)
-            unfinished = len(requests)
+            yield None
+            unfinished = {request.request_id: index for index, request in enumerate(requests)}
             while unfinished:
-                output = await collector.get()
-                unfinished -= output.finished
-                yield session.raise_if_failed(output)
+                output = session.raise_if_failed(await collector.get())
+                index = (
+                    unfinished.pop(output.request_id) if output.finished else unfinished[output.request_id]
+                )
+                yield index, output
         finally:
             left.set()
             opened.abort(requests)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await asyncio.to_thread(self._session.engine.tokenize, session.to_request(prompt, {}))
+        return await asyncio.to_thread(lambda: self._session.engine.tokenize(session.to_request(prompt, {})))
 
     async def reload(self, config: ConfigSource) -> None:
         await asyncio.wrap_future(_on_new_thread(lambda: self._session.reload(config)))
@@ -118,7 +137,9 @@ class AsyncEngine:
         await asyncio.wrap_future(_on_new_thread(self._session.engine.reset))
 
     async def metrics(self) -> dict[str, Any]:
-        return self._session.engine.metrics()
+        if self._opened is None:
+            return {"state": "loading" if self._starting and not self._starting.done() else "unloaded"}
+        return self._opened.engine.metrics()
 
     async def get_engine_config(self) -> EngineConfig:
         return self._session.engine.get_engine_config()

@@ -46,7 +46,10 @@ class Engine:
     def generate_batch(self, prompts: Iterable[Prompt], **generation: Any) -> list[RequestOutput]:
         """Final outputs, by prompt and then by choice."""
         requests = session.to_requests(prompts, generation)
-        return session.final_outputs(requests, self._outputs(requests))
+        places = {request.request_id: place for place, request in enumerate(requests)}
+        return session.final_outputs(
+            (places[output.request_id], output) for output in self._outputs(requests)
+        )
 
     def stream(self, prompt: Prompt, **generation: Any) -> Generator[RequestOutput, None, None]:
         """Yield outputs as they come. Leaving early aborts the request."""

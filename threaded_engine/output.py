@@ -54,6 +54,7 @@ class RequestOutput:
     cached_tokens: int = 0
     completion_tokens: int = 0
     logprobs: list[TokenLogprob] | None = None
+    reasoning_tokens: int = 0  # how many of the completion tokens were thinking
 
 
 def merge(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:

@@ -78,12 +78,11 @@ def raise_if_failed(output: RequestOutput) -> RequestOutput:
     return output
 
 
-def final_outputs(requests: list[Request], outputs: Iterable[RequestOutput]) -> list[RequestOutput]:
-    """One output per choice, by request and then by choice, with all of its news."""
-    order = {request.request_id: place for place, request in enumerate(requests)}
+def final_outputs(outputs: Iterable[tuple[int, RequestOutput]]) -> list[RequestOutput]:
+    """From (prompt's index, output): one output per choice with all of its news, in order."""
     merged: dict[tuple[int, int], RequestOutput] = {}
-    for output in outputs:
-        key = order[output.request_id], output.index
+    for place, output in outputs:
+        key = place, output.index
         merged[key] = merge(merged[key], output) if key in merged else output
     return [merged[key] for key in sorted(merged)]
 

@@ -1,0 +1,1 @@
+"""The command line and the HTTP server: ordinary hosts on threaded_engine's public API."""

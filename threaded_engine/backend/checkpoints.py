@@ -127,7 +127,8 @@ def _locate(model: str) -> Path:
         return Path(str(download()))
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"the model {model} is not a folder, and cannot be downloaded from Hugging Face: {describe(error)[:200]}"
+            f"the model {model} is not a folder, and cannot be downloaded from Hugging Face: "
+            f"{describe(error)[:200]}"
         ) from None
 
 
@@ -150,7 +151,7 @@ def _read_headers(model: str, folder: Path) -> dict[str, list[int]]:
         raise ConfigError(f"{model} has no .safetensors weights; convert it with mlx_lm.convert")
     if missing := _missing_shards(folder):
         raise ConfigError(f"{model} lacks the weights file {missing[0]}")
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in _weight_files(folder):
         try:
             with safe_open(path, "numpy") as file:

@@ -33,7 +33,7 @@ class Network:
         routing.install()
         if self._on_cpu:
             routing.reroute_activation_modules(self.model)
-        self._replacements = {
+        self._replacements: dict[str, Any] = {
             **(functions.REPLACEMENTS if native else {}),
             "scaled_dot_product_attention": functools.partial(_attention, native),
         }

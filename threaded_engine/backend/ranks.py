@@ -288,6 +288,6 @@ def _check_splits(checkpoint: MlxCheckpoint, ranks: int) -> None:
     workable = [count for count in range(1, heads + 1) if all(size % count == 0 for size in sizes)]
     if ranks not in workable:
         raise ConfigError(
-            f"{checkpoint.name} has {sizes[0]} attention heads and {sizes[1]} KV heads, and cannot be split over "
-            f"{ranks} ranks; these counts would work: {', '.join(map(str, workable))}"
+            f"{checkpoint.name} has {sizes[0]} attention heads and {sizes[1]} KV heads, and cannot be "
+            f"split over {ranks} ranks; these counts would work: {', '.join(map(str, workable))}"
         )

@@ -83,7 +83,7 @@ def _plan(model: nn.Module, language_model: nn.Module, bits: int) -> list[tuple[
     """The convertible modules, grouped if they share their weights, and the bits for each group."""
     language_parts = {id(module) for module in language_model.modules()}
     groups: dict[object, list[Place]] = defaultdict(list)
-    widths = {}
+    widths: dict[object, int] = {}
     for container, key, path in _walk(model, "", nn.Module):
         module = container[key]
         if kind := packing.kind_of(module):

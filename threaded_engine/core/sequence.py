@@ -134,6 +134,7 @@ class Sequence(Ticket):
             cached_tokens=self.request.cached_tokens or 0,
             completion_tokens=len(token_ids),
             logprobs=None if self._sampling.top_logprobs is None else self._logprobs,
+            reasoning_tokens=reply.reasoning_tokens,
         )
         self._stream.mark_sent(len(token_ids))
         self._sent_text, self._sent_reasoning = len(reply.text), len(reply.reasoning)

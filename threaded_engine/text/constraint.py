@@ -35,7 +35,6 @@ class Constraint:
         self._forced: deque[int] = deque()
         self._matcher: LLMatcher | None = None
         self._openers: dict[int, list[int]] = {}  # markup that may begin here, by its first token
-        self._thought = 0
         self._answering = False  # the response's grammar has taken a token
         self.complete = False  # nothing more may follow
 
@@ -62,9 +61,8 @@ class Constraint:
     def _decide(self) -> None:
         rules, reply = self._rules, self._reply
         if reply.phase is Phase.THINKING:
-            if rules.thinking_budget is not None and self._thought >= rules.thinking_budget:
+            if rules.thinking_budget is not None and reply.reasoning_tokens >= rules.thinking_budget:
                 self._forced.extend(rules.think_end)
-            self._thought += 1
         elif reply.phase is Phase.CALL:
             if rules.call:
                 self._matcher = rules.call.deep_copy()

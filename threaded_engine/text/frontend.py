@@ -138,7 +138,8 @@ class Frontend:
         ):
             if ids and max(ids) >= self.checkpoint.vocab_size:
                 raise RequestError(
-                    f"{name} has the token id {max(ids)}, outside the vocabulary of {self.checkpoint.vocab_size}"
+                    f"{name} has the token id {max(ids)}, "
+                    f"outside the vocabulary of {self.checkpoint.vocab_size}"
                 )
 
     def _rules(self, generation: GenerationConfig, form: ReplyFormat) -> Rules | None:

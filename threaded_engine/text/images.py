@@ -6,7 +6,7 @@ import io
 import os
 from urllib.parse import unquote_to_bytes
 
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ..errors import RequestError, describe
 from ..request import ImageSource
@@ -41,7 +41,7 @@ def decode_image(source: ImageSource) -> Image.Image:
             return _as_viewed(image)
     except RequestError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError(f"{name} is corrupt, or is not one of {', '.join(_FORMATS)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise RequestError(f"{name} is larger than the limit of 64 megapixels") from None

@@ -28,7 +28,7 @@ _QUICK_CHARACTERS = 200_000  # text up to this long is counted exactly, even if 
 
 def too_long(length: int | str, context: int) -> RequestError:
     return RequestError(
-        f"the prompt has {length} tokens, but the context is {context} tokens, answer included; shorten the prompt",
+        f"the prompt has {length} tokens, but the context is {context} tokens, answer included; shorten it",
         code="context_length_exceeded",
     )
 
@@ -108,7 +108,7 @@ class PromptBuilder:
         dialect = (toolset and self._dialects.get("tool_use")) or self._dialects.get("default")
         if dialect is None:
             raise RequestError(
-                f"{self._checkpoint.name} has no chat template; send raw text, or set chat_template in the config"
+                f"{self._checkpoint.name} has no chat template; send raw text, or set chat_template"
             )
         messages = read_messages(chat.messages, dialect.disguise)
         tools: list[dict[str, Any]] | None = toolset.tools if toolset else None

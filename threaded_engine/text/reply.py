@@ -51,6 +51,7 @@ class Reply:
         self.form = form
         self.text = self.reasoning = ""
         self.tool_calls: list[ToolCall] = []
+        self.reasoning_tokens = 0
         self.stop_str: str | None = None
         self.phase = (
             Phase.THINKING if form.starts_thinking else Phase.OPENING if form.think_markers else Phase.TEXT
@@ -61,6 +62,7 @@ class Reply:
         self._after_markup = False  # the white space that follows markup belongs to it
 
     def push(self, token_bytes: bytes) -> None:
+        self.reasoning_tokens += self.phase is Phase.THINKING
         self.pending += self._decoder.decode(token_bytes)
         while self.stop_str is None and self._advance():
             pass

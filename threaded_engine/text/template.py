@@ -59,6 +59,8 @@ class ChatTemplate:
             else:
                 parts += [{"type": "image"} for _ in run]
         content = (
-            parts if self._takes_parts else "".join(part.get("text", self._placeholder) for part in parts)
+            parts
+            if self._takes_parts
+            else "".join(part.get("text", self._placeholder or "") for part in parts)
         )
         return {**message.extra, "role": message.role, "content": content}

@@ -39,7 +39,8 @@ def read_toolset(tools: Sequence[Mapping[str, Any]] | None, choice: Any) -> Tool
     named = choice.get("function") if isinstance(choice, Mapping) else None
     if not isinstance(named, Mapping):
         raise RequestError(
-            """tool_choice must be 'auto', 'none', 'required' or {"type": "function", "function": {"name": ...}}"""
+            "tool_choice must be 'auto', 'none', 'required' or "
+            '{"type": "function", "function": {"name": ...}}'
         )
     chosen = [function for function in functions if function["name"] == named.get("name")]
     if not chosen:

@@ -1,0 +1,53 @@
+"""`serve` and `config`."""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import logging
+import os
+
+from threaded_engine import AsyncEngine, Engine, EngineConfig, EngineError
+
+from .loading import read_config
+
+KEY_VARIABLE = "THREADED_ENGINE_API_KEY"
+
+
+def serve(arguments: argparse.Namespace) -> None:
+    from ..http import guards, server
+
+    engine_config = read_config(arguments)
+    if os.environ.get("MLX_RANK", "0") != "0":
+        Engine(engine_config, device=arguments.device)  # follows rank 0, then exits
+    key = os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    if key is not None and not key.strip():
+        raise EngineError(f"the API key is empty; give one, or leave --api-key and {KEY_VARIABLE} unset")
+    listener = server.listen(arguments.host, arguments.port)
+    address, port = listener.getsockname()[:2]
+    policy = guards.Policy(
+        on_loopback=guards.is_loopback(address),
+        api_key=key and key.strip(),
+        origins=tuple(origin.lower().rstrip("/") for origin in arguments.allow_origin),
+        hosts=tuple(host.lower() for host in arguments.allow_host),
+        image_hosts=tuple(host.lower() for host in arguments.allow_image_host),
+    )
+    logger = logging.getLogger("threaded_engine.serve")
+    logger.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    if not policy.on_loopback and key is None:
+        logger.warning("anyone who can reach this address can use the model; set --api-key")
+    engine = AsyncEngine(engine_config, device=arguments.device)
+    asyncio.run(server.serve(engine, listener, policy, arguments.config, arguments.drain_seconds))
+
+
+def config(arguments: argparse.Namespace) -> None:
+    if arguments.schema:
+        print(json.dumps(EngineConfig.json_schema(), indent=2))
+        return
+    checked = read_config(arguments)
+    if arguments.complete:
+        with Engine(checked, device=arguments.device, lazy_load=True) as engine:
+            checked = dataclasses.replace(
+                engine.get_complete_engine_config(), lazy_load=bool(checked.lazy_load)
+            )
+    print(checked.asjson())

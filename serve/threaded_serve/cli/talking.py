@@ -1,0 +1,135 @@
+"""`generate` and `chat`."""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import select
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from threaded_engine import Engine, GenerationConfig, ImageData, RequestError, TextData
+
+from .loading import load_engine
+
+
+@dataclass
+class _Printer:
+    """The answer goes to stdout; thinking and the speed line go to stderr."""
+
+    text: str = ""
+
+    def stream(self, engine: Engine, prompt: Any, generation: dict[str, Any]) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        began = first_time = time.perf_counter()
+        first_count = 0
+        with contextlib.closing(engine.stream(prompt, n=1, **generation)) as outputs:
+            for output in outputs:
+                if not first_count:
+                    first_time, first_count = time.perf_counter(), output.completion_tokens
+                self.text = output.output_text
+                print(output.new_reasoning, end="", file=sys.stderr, flush=True)
+                print(output.new_text, end="", flush=True)
+        print(flush=True)
+        summary = f"{output.prompt_tokens} prompt tokens ({output.cached_tokens} cached) in {first_time - began:.2f} s"
+        summary += f"; {output.completion_tokens} generated"
+        if later := output.completion_tokens - first_count:
+            summary += f" at {later / (time.perf_counter() - first_time):.1f} tok/s"
+        print(f"[{summary}]", file=sys.stderr)
+
+
+def _generation(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Checks the flags, so that a mistake does not wait for the load."""
+    for path in arguments.image:
+        if not os.path.isfile(os.path.expanduser(path)):
+            raise RequestError(f"the image {path} does not exist")
+    settings = {key: getattr(arguments, key) for key in ("max_tokens", "temperature", "top_p", "seed")}
+    return json.loads(GenerationConfig(**settings).asjson())
+
+
+def _opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": arguments.system}] if arguments.system else []
+
+
+def _user_turn(text: str, images: list[str]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": path} for path in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read()
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
+            "\r\n", "\n"
+        )
+    except UnicodeDecodeError as error:
+        raise RequestError(f"standard input is not UTF-8 text: {error}") from None
+
+
+def generate(arguments: argparse.Namespace) -> None:
+    generation, piped = _generation(arguments), sys.stdin is not None and not sys.stdin.isatty()
+    if arguments.raw and arguments.system:
+        raise RequestError("--system needs the chat template, which --raw skips")
+    from_stdin = arguments.prompt in (None, "-")
+    text = (_read_stdin() if piped or arguments.prompt else "") if from_stdin else arguments.prompt
+    if not text.strip() and not arguments.image and os.environ.get("MLX_RANK", "0") == "0":
+        raise RequestError("the prompt is empty; give one as an argument or on standard input")
+    with load_engine(arguments) as engine:
+        # Only if something has come by now: a parent may leave a pipe open and never write to it.
+        if piped and not from_stdin and select.select([sys.stdin], [], [], 0)[0]:
+            text = "\n\n".join(filter(None, [text, _read_stdin()]))
+        prompt: list[Any]
+        if arguments.raw:
+            prompt = [*map(ImageData, arguments.image), TextData(text)]
+        else:
+            prompt = [*_opening(arguments), _user_turn(text.rstrip("\n"), arguments.image)]
+        _Printer().stream(engine, prompt, generation)
+
+
+def chat(arguments: argparse.Namespace) -> None:
+    generation, messages, images = _generation(arguments), _opening(arguments), arguments.image
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - gives input() editing and history
+    with load_engine(arguments) as engine:
+        if arguments.config:
+            engine.watch(arguments.config)
+        print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D or /exit leaves.", file=sys.stderr)
+        while (line := _ask()) not in (None, "/exit"):
+            if line == "/clear":
+                messages = _opening(arguments)
+            elif line:
+                messages = _take_turn(engine, messages, _user_turn(line, images), generation)
+                images = []
+
+
+def _ask() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None
+    except KeyboardInterrupt:
+        print("\n(Ctrl-D or /exit leaves)", file=sys.stderr)
+        return ""
+    except UnicodeDecodeError:
+        print("that line is not valid text in this terminal's encoding", file=sys.stderr)
+        return ""
+
+
+def _take_turn(
+    engine: Engine, messages: list[dict[str, Any]], turn: dict[str, Any], generation: dict[str, Any]
+) -> list[dict[str, Any]]:
+    printer = _Printer()
+    try:
+        printer.stream(engine, [*messages, turn], generation)
+    except KeyboardInterrupt:
+        print(flush=True)
+        print("[stopped]", file=sys.stderr)
+    except RequestError as error:
+        print(f"{error} (/clear forgets the chat)", file=sys.stderr)
+        return messages
+    return [*messages, turn, {"role": "assistant", "content": printer.text}]

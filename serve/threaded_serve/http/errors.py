@@ -1,0 +1,56 @@
+"""HTTP errors, in the shape of the protocol that was asked for."""
+
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+
+from threaded_engine import ConfigError, EngineError, OverloadedError, RequestError
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.message = message.encode(errors="replace").decode()
+
+    @classmethod
+    def of(cls, error: "EngineError | ApiError") -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, RequestError):
+            status = 429 if isinstance(error, OverloadedError) else 503 if error.code == "not_ready" else 400
+            return cls(status, str(error), code=error.code)
+        return cls(400 if isinstance(error, ConfigError) else 503, str(error))
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        message = f"{self.code}: {self.message}" if self.code == "context_length_exceeded" else self.message
+        return {
+            "type": "error",
+            "error": {"type": _TYPES.get(self.status, "invalid_request_error"), "message": message},
+        }
+
+    def response(self, path: str) -> Response:
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+        return json_response(body, self.status, headers.get(self.status))
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, media_type="application/json")

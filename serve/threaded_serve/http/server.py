@@ -1,0 +1,102 @@
+"""The server's life: listen, load, watch, drain, exit."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from threaded_engine import AsyncEngine, EngineConfig, EngineError
+
+from .app import Service
+from .guards import Policy
+
+logger = logging.getLogger("threaded_engine.serve")
+
+
+class _QuietServer(uvicorn.Server):
+    """uvicorn's own main loop wakes ten times a second, to look for a signal."""
+
+    def __init__(self, config: uvicorn.Config, stopping: asyncio.Event) -> None:
+        super().__init__(config)
+        self._stopping = stopping
+
+    async def main_loop(self) -> None:
+        await self._stopping.wait()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise EngineError(f"cannot listen on {host}:{port}: {error}") from None
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+    )  # inherited: a token must not wait for an ACK
+    return listener
+
+
+async def serve(
+    engine: AsyncEngine, listener: socket.socket, policy: Policy, watched: str | None, drain_seconds: float
+) -> None:
+    """Returns after a signal. Raises EngineError if the first load fails."""
+    loop, stopping, hurrying = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda: (hurrying if stopping.is_set() else stopping).set())
+    service = Service(engine, policy)
+    settings = uvicorn.Config(
+        service.app(),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        date_header=False,  # the main loop would have to tick to keep it right
+        timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
+        timeout_graceful_shutdown=int(drain_seconds) + 3,
+    )
+    server = _QuietServer(settings, stopping)
+
+    async def load() -> None:
+        try:
+            await engine.start()
+            if watched:
+                await _watch(engine, watched)
+        except EngineError:
+            stopping.set()
+            raise
+        service.started = True
+        logger.info("ready: %s", (await engine.metrics())["model"])
+
+    async def end_stragglers() -> None:
+        await stopping.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(hurrying.wait(), drain_seconds)
+        await engine.close()
+
+    loading, draining = asyncio.ensure_future(load()), asyncio.ensure_future(end_stragglers())
+    try:
+        await server.serve([listener])
+        if loading.done():
+            loading.result()
+    finally:
+        loading.cancel()
+        draining.cancel()
+        await engine.close()
+
+
+async def _watch(engine: AsyncEngine, path: str) -> None:
+    await engine.watch(path)
+    try:  # a save during the first load came before the watch
+        if (saved := EngineConfig.from_file(path)) != await engine.get_engine_config():
+            await engine.reload(saved)
+    except EngineError as error:
+        logger.error("not reloaded: %s", error)
