@@ -37,7 +37,7 @@ set(COMMON attention.cpp decoder.cpp dispatch.cpp matrix.cpp module.cpp ops.cpp 
 list(TRANSFORM COMMON PREPEND ${SOURCES}/)
 
 # The domain lets this module take and return mlx.core.array.
-nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx NOMINSIZE ${COMMON})
+nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx NOMINSIZE NOSTRIP ${COMMON})
 target_link_libraries(_native PRIVATE mlx Threads::Threads)
 
 function(add_isa name)

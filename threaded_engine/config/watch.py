@@ -9,7 +9,6 @@ from pathlib import Path
 
 from watchdog import events
 from watchdog.observers import Observer
-from watchdog.observers.api import ObservedWatch
 
 from ..errors import ConfigError
 from .reading import MAX_BYTES
@@ -44,7 +43,6 @@ class FileWatcher(events.FileSystemEventHandler):
         self._on_save = on_save
         self._touched, self._stopped = threading.Event(), False
         self._entries: set[str] = set()
-        self._watches: dict[tuple[str, int], ObservedWatch] = {}
         self._observer = Observer()
         self._observer.start()
         try:
@@ -97,13 +95,10 @@ class FileWatcher(events.FileSystemEventHandler):
 
     def _follow_links(self) -> None:
         self._entries = _entries_leading_to(self._path)
-        folders = {os.path.dirname(entry) for entry in self._entries}
-        # With the inode, as a folder that was replaced needs a new watch.
-        wanted = {(folder, os.stat(folder).st_ino) for folder in folders if os.access(folder, os.R_OK)}
-        for key in self._watches.keys() - wanted:
-            self._observer.unschedule(self._watches.pop(key))
-        for key in wanted - self._watches.keys():
-            self._watches[key] = self._observer.schedule(self, key[0], event_filter=_CHANGES)
+        self._observer.unschedule_all()  # a folder of the same name may be a new one
+        for folder in {os.path.dirname(entry) for entry in self._entries}:
+            if os.access(folder, os.R_OK):
+                self._observer.schedule(self, folder, event_filter=_CHANGES)
 
 
 def _entries_leading_to(path: Path) -> set[str]:

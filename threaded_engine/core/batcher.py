@@ -52,6 +52,7 @@ class Batcher:
 
     def add(self, request: OpenRequest) -> None:
         self.requests[request.prepared.request_id] = request
+        self.caches.expect(request.sequences[0], self.scheduler.running)
         for sequence in request.sequences:
             self.scheduler.add(sequence)
 

@@ -1,6 +1,7 @@
 """Gives sequences their caches, reusing what other sequences have computed."""
 
 import math
+import weakref
 
 from ..config.settings import Settings
 from ..protocol import CacheId, Runner
@@ -15,6 +16,7 @@ class CacheKeeper:
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self._runner, self._trimmable = runner, runner.traits.trimmable
         self.prefixes = PrefixCache(self._trimmable, runner.release)
+        self._newest: weakref.ref[Sequence] | None = None
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -27,6 +29,16 @@ class CacheKeeper:
 
     def shrink(self, max_tokens: float) -> None:
         self.prefixes.shrink(max_bytes=self._max_bytes, max_tokens=max_tokens, max_entries=self._max_entries)
+
+    def expect(self, sequence: Sequence, running: list[Sequence]) -> None:
+        """Snapshots must be planned before the shared prefix is passed, which may be before this
+        sequence's turn. Those that it may share with are running, or came just before it."""
+        if self._enabled and not self._trimmable:
+            previous = self._newest() if self._newest else None
+            for other in [*running, previous] if previous else running:
+                if (shared := self._shared_length(sequence, other)) >= _WORTHWHILE:
+                    other.pauses.add(shared)
+            self._newest = weakref.ref(sequence)
 
     def attach(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Give it a cache, unless a running sequence is about to compute a prefix that it shares."""

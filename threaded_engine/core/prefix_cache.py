@@ -53,23 +53,27 @@ class PrefixCache:
         return len(self._entries)
 
     def match(self, keys: Keys) -> Match:
-        last, seen = self._descend(keys)
-        node: _Node | None = last
-        if self._trimmable and seen:
-            while last not in self._entries:
-                last = next(reversed(last.children.values()))
-            return Match(self._entries[last].cache, seen, seen)
-        while node and not (node in self._entries and node.depth <= seen):
-            node = node.parent
-        return Match(self._entries[node].cache, node.depth, seen) if node else Match(None, 0, seen)
+        node, length, seen = self._find(keys)
+        return Match(self._entries[node].cache if node else None, length, seen)
 
     def touch(self, keys: Keys) -> bool:
         """Whether all of `keys` is cached. If so, it now counts as recently used."""
-        node, seen = self._descend(keys)
-        if seen == node.depth == len(keys) and node in self._entries:
-            self._entries[node] = self._entries.pop(node)
-            return True
-        return self._trimmable and seen == len(keys)
+        node, length, _ = self._find(keys)
+        if node is None or length < len(keys):
+            return False
+        self._entries[node] = self._entries.pop(node)
+        return True
+
+    def _find(self, keys: Keys) -> tuple[_Node | None, int, int]:
+        last, seen = self._descend(keys)
+        if self._trimmable and seen:
+            while last not in self._entries:
+                last = next(reversed(last.children.values()))
+            return last, seen, seen
+        node: _Node | None = last
+        while node and not (node in self._entries and node.depth <= seen):
+            node = node.parent
+        return node, node.depth if node else 0, seen
 
     def insert(self, keys: Keys, cache: CacheId, size: int) -> None:
         """Takes over `cache`. Only for keys that `touch` did not find."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from ..errors import RequestError
 
 # Noncharacters: Unicode sets them aside for a program's own use, so real text has none.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_LEAD = secrets.token_hex(16)  # goes before text that is not at the start; no text can contain it
 _DISGUISED = re.compile(f"{_OPEN}([0-9a-f]+){_CLOSE}")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -89,8 +91,8 @@ class Tokenizer:
 
     def encode_plain(self, text: str, *, first: bool = False) -> list[int]:
         """No added token is recognised. SentencePiece adds its space only to the `first` text."""
-        ids = self._plain.encode_batch_fast([text if first else _CLOSE + text])[0].ids
-        return ids if first else [token for token in ids if token != self._plain.token_to_id(_CLOSE)]
+        ids = self._plain.encode_batch_fast([text if first else _LEAD + text])[0].ids
+        return ids if first else ids[1:]
 
     def encode_marker(self, marker: str) -> list[int]:
         """The tokens that a model would write for markup in the middle of its output."""
@@ -104,7 +106,7 @@ class Tokenizer:
     def _plain(self) -> tokenizers.Tokenizer:
         plain = tokenizers.Tokenizer(self.backend.model)
         plain.normalizer, plain.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
-        plain.add_special_tokens([_CLOSE])
+        plain.add_special_tokens([_LEAD])
         return plain
 
     def token_bytes(self, token: int) -> bytes:

@@ -67,6 +67,8 @@ def attention(
     **rare: Any,
 ) -> mx.array:
     """`oldest` is where a ring buffer starts: sums must run from there to match prefill's bits."""
+    if not q.size:  # Qwen2.5-VL has empty windows
+        return mx.zeros((*q.shape[:-1], v.shape[-1]))
     if rare.get("window_size", -1) != -1:
         return stock(q, k, v, scale=scale, mask=mask, sinks=sinks, **rare)
     causal = isinstance(mask, str)

@@ -31,7 +31,7 @@ def fuse(language_model: nn.Module) -> tuple[Any, PackedEmbedding] | None:
     body = language_model.get("model", language_model)
     try:
         _require(set(body.keys()) >= {"embed_tokens", "layers", "norm"})
-        head, embedding = language_model.get("lm_head") or body.embed_tokens, body.embed_tokens
+        head, embedding = language_model.get("lm_head", body.embed_tokens), body.embed_tokens
         _require(isinstance(head, PackedLinear) and type(embedding) is PackedEmbedding)
         layers = [_layer(block) for block in body.layers]
         attention = body.layers[0].self_attn

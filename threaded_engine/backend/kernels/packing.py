@@ -55,10 +55,13 @@ class Packer:
             )
         if kind == "ShardedToAllLinear":
             return PackedSummedLinear(self._matrix(module, bits, None), module.group, bias)
-        matrix = twin.matrix if twin else self._matrix(module, bits, bias)
+        matrix = self._matrix(module, bits, bias) if twin is None else twin.matrix
+        packed = PackedEmbedding(matrix) if kind == "Embedding" else PackedLinear(matrix)
         if kind in ("Conv2d", "Conv3d"):
-            return PackedPatches(matrix, tuple(module.weight.shape[1:-1]))
-        return PackedEmbedding(matrix) if kind == "Embedding" else PackedLinear(matrix)
+            packed = PackedPatches(matrix, tuple(module.weight.shape[1:-1]))
+        if bias is not None:
+            packed.bias = bias  # the matrix adds its own copy; this is for models that read it
+        return packed
 
     def _matrix(self, module: nn.Module, bits: int, bias: mx.array | None, expert: int | None = None) -> Any:
         def part(name: str) -> mx.array:

@@ -43,7 +43,7 @@ def in_pieces(compute: Callable[[slice], mx.array], size: int, flops: float, axi
     """`compute` over all of an axis; while recording, as milestones of bounded cost."""
     if _recording.milestones is None:
         return compute(slice(None))
-    step = max(1, int(size * _PIECE_FLOPS / max(flops, 1)))
+    step = max(1, int(size * _PIECE_FLOPS / max(flops, _PIECE_FLOPS)))
     pieces = [compute(slice(start, start + step)) for start in range(0, max(size, 1), step)]
     _recording.milestones.extend(pieces)
     return mx.concatenate(pieces, axis) if len(pieces) > 1 else pieces[0]

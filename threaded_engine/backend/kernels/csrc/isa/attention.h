@@ -31,7 +31,7 @@ __attribute__((noinline)) void halves_tile(const float* x, long x_stride, const 
                                            long halves_stride, long depth, Prefetcher ahead, float* y,
                                            long y_stride) {
   Floats sums[Rows][kVectors] = {};
-  if constexpr (Resume) load_tile(sums, y, y_stride);
+  if constexpr (Resume) add_tile(sums, y, y_stride);
   add_halves_product(sums, x, x_stride, halves, halves_stride, depth, ahead);
   store_tile(y, y_stride, sums);
 }
@@ -51,13 +51,16 @@ TE_INLINE void halves_product(long rows, const float* x, long x_stride, const Ha
 
 // Turns scores into weights that are not yet normalised, and returns the factor that does so.
 TE_INLINE float exponentiate(const Query& query, float* scores, long keys) {
-  const long padded = round_up(keys, kLanes);
+  const long padded = round_up(keys, 4 * kLanes);
   if (query.mask) {
     for (long k = 0; k < query.visible; k++) scores[k] += query.mask[k];
   }
   for (long k = query.visible; k < padded; k++) scores[k] = -kInfinity;
   Floats peaks = splat(query.sink), sums{};
-  for (long k = 0; k < padded; k += kLanes) peaks = greater(peaks, load<Floats>(scores + k));
+  for (long k = 0; k < padded; k += 4 * kLanes) {
+    auto at = [&](int i) { return load<Floats>(scores + k + i * kLanes); };
+    peaks = greater(peaks, greater(greater(at(0), at(1)), greater(at(2), at(3))));
+  }
   const float peak = greater(max_lane(peaks), -__FLT_MAX__);
   for (long k = 0; k < padded; k += kLanes) {
     Floats weights = exp(load<Floats>(scores + k) - peak);

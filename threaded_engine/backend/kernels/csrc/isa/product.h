@@ -28,24 +28,36 @@ void make_operand(const Panels& w, const float* x, std::byte* operand) {
   with_format(w.format, [&](auto f) { f.make_operand(w, x, operand); });
 }
 
-template <class Weights, int Rows>
-__attribute__((noinline)) void product_tile(const Panels& w, const std::byte* x, long stride,
-                                            const std::byte* panel, Prefetcher ahead, float* result) {
-  Floats sums[Rows][kVectors] = {};
-  Weights::add(sums, w, x, stride, panel, ahead);
-  store_tile(result, kWidth, sums);
+// Where a tile's results go.
+struct Target {
+  float* y;
+  long stride, columns;
+  const float* bias;
+  bool add;
+};
+
+// For the last panel of a matrix whose outputs do not fill it.
+__attribute__((noinline)) void write_partly(const float* tile, long rows, const Target& to) {
+  for (long r = 0; r < rows; r++) {
+    float* y = to.y + r * to.stride;
+    for (long c = 0; c < to.columns; c++) y[c] = to.add ? tile[r * kWidth + c] + y[c] : tile[r * kWidth + c];
+  }
 }
 
-TE_INLINE void write_tile(const float* tile, long rows, long columns, const float* bias, float* y,
-                          long y_stride, bool add) {
-  for (long r = 0; r < rows; r++, tile += kWidth, y += y_stride) {
-    for (long c = 0; c < columns; c += kLanes) {
-      Floats value = load<Floats>(tile + c);
-      if (bias) value += load<Floats>(bias + c);
-      if (add) value += load_some(y + c, columns - c);
-      store_some(y + c, columns - c, value);
-    }
+template <class Weights, int Rows>
+__attribute__((noinline)) void product_tile(const Panels& w, const std::byte* x, long stride,
+                                            const std::byte* panel, Prefetcher ahead, const Target& to) {
+  TE_UNROLL for (int r = 0; r < Rows; r++) __builtin_prefetch(to.y + r * to.stride, 1);
+  Floats sums[Rows][kVectors] = {};
+  Weights::add(sums, w, x, stride, panel, ahead);
+  if (to.bias) add_tile(sums, to.bias, 0);
+  if (to.columns == kWidth) {
+    if (to.add) add_tile(sums, to.y, to.stride);
+    return store_tile(to.y, to.stride, sums);
   }
+  float tile[Rows * kWidth];
+  store_tile(tile, kWidth, sums);
+  write_partly(tile, Rows, to);
 }
 
 template <class Weights>
@@ -54,19 +66,16 @@ void multiply_as(const Panels& w, const std::byte* operands, long rows, long fir
   const long stride = operand_bytes(w), tiles = ceil_div(rows, Weights::kTileRows);
   const long tile_rows = ceil_div(rows, tiles), share = ceil_div(Weights::kTurnBytes, tiles);
   const long turns = w.panel_bytes / Weights::kTurnBytes;
-  alignas(64) float result[Weights::kTileRows * kWidth];
   for (long p = first; p < end; p++, y += kWidth) {
     const std::byte* panel = w.data + p * w.panel_bytes;
-    const long columns = lesser(kWidth, w.outputs - p * kWidth);
+    Target to{y, y_stride, lesser(kWidth, w.outputs - p * kWidth), w.bias ? w.bias + p * kWidth : nullptr, add};
     // Several tiles each fetch a share of the next panel, so memory works while they compute.
     Prefetcher ahead{panel + (tiles == 1 ? kStreamingLead : w.panel_bytes), share};
     for (long r = 0; r < rows; r += tile_rows, ahead.next += share * turns) {
-      const long count = lesser(tile_rows, rows - r);
-      with_rows<Weights::kTileRows>(count, [&](auto n) {
-        product_tile<Weights, n.value>(w, operands + r * stride, stride, panel, ahead, result);
+      to.y = y + r * y_stride;
+      with_rows<Weights::kTileRows>(lesser(tile_rows, rows - r), [&](auto n) {
+        product_tile<Weights, n.value>(w, operands + r * stride, stride, panel, ahead, to);
       });
-      write_tile(result, count, columns, w.bias ? w.bias + p * kWidth : nullptr, y + r * y_stride, y_stride,
-                 add);
     }
   }
 }

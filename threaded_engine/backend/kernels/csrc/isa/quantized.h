@@ -12,7 +12,7 @@ struct ShortDot {
   using Code = int16_t;
   static constexpr int kCentre = 0;
   static constexpr uint32_t kFlip = 0;
-  static TE_INLINE uint32_t start(const Code*, int) { return 0; }
+  static constexpr bool kStarts = false;  // whether a block's sums begin at start(), and not at zero
   static TE_INLINE Ints add(Ints sum, Words codes, Words x) { return dot_shorts(sum, codes, x); }
   static TE_INLINE Ints finish(Ints sum) { return sum; }
 };
@@ -21,7 +21,6 @@ struct ShortDot {
 
 struct ByteDot : ShortDot {
   using Code = int8_t;
-  static TE_INLINE uint32_t start(const Code*, int) { return 0; }
   static TE_INLINE Ints add(Ints sum, Words codes, Words x) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
   }
@@ -36,6 +35,7 @@ using Q4Dot = ByteDot;
 struct NibbleDot {
   using Code = int8_t;
   static constexpr int kCentre = 8;
+  static constexpr bool kStarts = true;
   static constexpr uint32_t kFlip = 0;
 
   static TE_INLINE uint32_t start(const Code* x, int block) {
@@ -66,7 +66,6 @@ template <int Centre> struct SignedByteDot : ShortDot {
   using Code = int8_t;
   static constexpr int kCentre = Centre;
   static constexpr uint32_t kFlip = Centre * 0x01010101u;
-  static TE_INLINE uint32_t start(const Code*, int) { return 0; }
   static TE_INLINE Ints add(Ints sum, Words codes, Words x) {
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
   }
@@ -109,7 +108,9 @@ template <int Bits, class Dot> struct QuantizedWeights {
     std::memcpy(to, codes, sizeof codes);
     // The offsets multiply the sum of the rounded activations, or their errors would not cancel.
     float scale = peak * (1 / (kLargest * kScaleGain));
-    store(to + sizeof codes, Footer{scale, scale * sum, Dot::start(codes, Block)});
+    Footer footer{scale, scale * sum, 0};
+    if constexpr (Dot::kStarts) footer.start = Dot::start(codes, Block);
+    store(to + sizeof codes, footer);
   }
 
   static void make_operand(const Panels& w, const float* x, std::byte* operand) {
@@ -124,48 +125,57 @@ template <int Bits, class Dot> struct QuantizedWeights {
     TE_UNROLL for (int field = 0; field < kFields; field++) {
       Words codes[kVectors];
       TE_UNROLL for (int v = 0; v < kVectors; v++) {
-        codes[v] = load<Words>(words + v * sizeof(Words)) >> (Bits * field) & kFieldMask;
+        Words word = load<Words>(words + v * sizeof(Words));
+        // The upper byte of a 16-bit lane needs no mask.
+        codes[v] = Bits * field == 8 && Bits == 8 ? (Words)((Shorts)word >> 8) : word >> (Bits * field) & kFieldMask;
       }
       TE_UNROLL for (int r = 0; r < Rows; r++) {
         Words inputs = splat_word(load<uint32_t>(x + r * stride + 4 * field));
         TE_UNROLL for (int v = 0; v < kVectors; v++) {
-          dots[r][v] = Dot::add(dots[r][v], codes[v], inputs);
-          TE_KEEP_IN_REGISTER(dots[r][v]);
+          dots[r][v] = in_order(Dot::add(dots[r][v], codes[v], inputs));
         }
       }
     }
   }
 
+  template <int Block, int Rows>
+  static TE_INLINE void add_block(Floats (&sums)[Rows][kVectors], const std::byte*& x, long stride,
+                                  const std::byte*& panel, Prefetcher& ahead) {
+    auto field = [&](int r, size_t offset) { return x + r * stride + offset; };
+    Ints dots[Rows][kVectors] = {};
+    if constexpr (Dot::kStarts) {
+      TE_UNROLL for (int r = 0; r < Rows; r++) {
+        Words start = splat_word(load<uint32_t>(field(r, Block * sizeof(Code) + offsetof(Footer, start))));
+        TE_UNROLL for (int v = 0; v < kVectors; v++) dots[r][v] = (Ints)start;
+      }
+    }
+    TE_UNROLL for (int turn = 0; turn < Block * Bits / 32; turn++) {
+      add_words(dots, x, stride, panel);
+      ahead.advance();
+      x += 4 * kFields, panel += kTurnBytes;
+    }
+    TE_UNROLL for (int v = 0; v < kVectors; v++) {
+      Floats scales = load_halves(panel + v * sizeof(Halves));
+      Floats offsets = load_halves(panel + (kVectors + v) * sizeof(Halves));
+      if constexpr (Dot::kCentre != 0) offsets = fma(splat(Dot::kCentre), scales, offsets);
+      TE_UNROLL for (int r = 0; r < Rows; r++) {
+        Floats scale = scales * load<float>(field(r, offsetof(Footer, scale)));
+        Floats sum = fma(splat(load<float>(field(r, offsetof(Footer, sum)))), offsets, sums[r][v]);
+        sums[r][v] = fma(to_floats(Dot::finish(dots[r][v])), scale, sum);
+      }
+    }
+    ahead.advance();
+    x += sizeof(Footer), panel += kTurnBytes;
+  }
+
   template <int Rows>
   static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
                             const std::byte* panel, Prefetcher ahead) {
-    const long code_bytes = w.block * sizeof(Code);
-    for (const std::byte* end = panel + w.panel_bytes; panel < end;
-         panel += kTurnBytes, x += sizeof(Footer)) {
-      const std::byte* footers = x + code_bytes;
-      Ints dots[Rows][kVectors];
-      TE_UNROLL for (int r = 0; r < Rows; r++) {
-        Ints start = (Ints)splat_word(load<uint32_t>(footers + r * stride + offsetof(Footer, start)));
-        TE_UNROLL for (int v = 0; v < kVectors; v++) dots[r][v] = start;
-      }
-      TE_ROLLED do {
-        add_words(dots, x, stride, panel);
-        ahead.advance();
-        x += 4 * kFields, panel += kTurnBytes;
-      }
-      while (x < footers)
-        ;
-      TE_UNROLL for (int v = 0; v < kVectors; v++) {
-        Floats scales = load_halves(panel + v * sizeof(Halves));
-        Floats offsets = load_halves(panel + (kVectors + v) * sizeof(Halves));
-        if constexpr (Dot::kCentre != 0) offsets = fma(splat(Dot::kCentre), scales, offsets);
-        TE_UNROLL for (int r = 0; r < Rows; r++) {
-          Footer footer = load<Footer>(footers + r * stride);
-          Floats sum = fma(splat(footer.sum), offsets, sums[r][v]);
-          sums[r][v] = fma(to_floats(Dot::finish(dots[r][v])), scales * footer.scale, sum);
-        }
-      }
-      ahead.advance();
+    const std::byte* end = panel + w.panel_bytes;
+    if (w.block == 64) {
+      while (panel < end) add_block<64>(sums, x, stride, panel, ahead);
+    } else {
+      while (panel < end) add_block<32>(sums, x, stride, panel, ahead);
     }
   }
 };

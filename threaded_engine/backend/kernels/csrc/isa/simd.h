@@ -17,14 +17,10 @@
 #endif
 
 #define TE_INLINE inline __attribute__((always_inline))
-#define TE_UNROLL _Pragma("GCC unroll 16")
-#define TE_ROLLED _Pragma("GCC unroll 1")
-
-// Stops the compiler from regrouping a chain of integer sums, which spills the accumulators.
-#if defined(__x86_64__) && !defined(TE_EMULATED)
-#define TE_KEEP_IN_REGISTER(x) asm("" : "+v"(x))
+#if defined(TE_EMULATED)
+#define TE_UNROLL
 #else
-#define TE_KEEP_IN_REGISTER(x)
+#define TE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace te {
@@ -59,6 +55,16 @@ template <class T> TE_INLINE T load(const void* from) {
 }
 
 template <class T> TE_INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+
+// Pins a step of a tile to its place. Left alone, the compiler regroups them and spills the sums.
+template <class Vector> TE_INLINE Vector in_order(Vector x) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#elif defined(__x86_64__) && !defined(TE_EMULATED)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
 
 TE_INLINE Floats splat(float x) { return x - Floats{}; }
 TE_INLINE Words splat_word(uint32_t x) { return x + Words{}; }

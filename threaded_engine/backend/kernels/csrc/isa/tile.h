@@ -33,7 +33,7 @@ TE_INLINE void add_outer(Floats (&sums)[Rows][kVectors], const float* x, long st
                          const Floats (&weights)[kVectors]) {
   TE_UNROLL for (int r = 0; r < Rows; r++) {
     Floats factor = splat(x[r * stride]);
-    TE_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fma(factor, weights[v], sums[r][v]);
+    TE_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = in_order(fma(factor, weights[v], sums[r][v]));
   }
 }
 
@@ -48,9 +48,9 @@ TE_INLINE void add_halves_product(Floats (&sums)[Rows][kVectors], const float* x
   }
 }
 
-template <int Rows> TE_INLINE void load_tile(Floats (&sums)[Rows][kVectors], const float* from, long stride) {
+template <int Rows> TE_INLINE void add_tile(Floats (&sums)[Rows][kVectors], const float* from, long stride) {
   TE_UNROLL for (int r = 0; r < Rows; r++) {
-    TE_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = load<Floats>(from + r * stride + v * kLanes);
+    TE_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] += load<Floats>(from + r * stride + v * kLanes);
   }
 }
 

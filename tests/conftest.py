@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import tiny_models
+from support.host import Host
+from support.scripted import ScriptedBackend
+from threaded_engine import ThreadedEngine
+from threaded_engine.backend import local
+from threaded_engine.runtime.threaded import ThreadedEngineImpl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def backend():
+    return ScriptedBackend()
+
+
+@pytest.fixture
+def scripted(backend):
+    """A host on the scripted backend, with the model `a` loaded."""
+    host = Host(ThreadedEngineImpl(backend)).reload("a")
+    yield host
+    backend.gate.set()
+    host.close()
+    assert not backend.loaded
+
+
+@pytest.fixture
+def start():
+    """Starts hosts on MLX."""
+    hosts = []
+
+    def start_host(model, trace=None, **config):
+        hosts.append(Host(ThreadedEngine.create(), trace))
+        return hosts[-1].reload(model, **config)
+
+    yield start_host
+    for host in hosts:
+        host.close()
+
+
+@pytest.fixture(params=["native", "stock"])
+def kernels(request, monkeypatch):
+    """Runs a test on the native kernels, and on stock MLX as Metal does."""
+    if request.param == "stock":
+        monkeypatch.setattr(local, "extension", lambda: None)
+    elif local.extension() is None:
+        pytest.skip("the native kernels are not built")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model."""
+    folders = {}
+
+    def folder(kind="llama", **options):
+        key = repr((kind, options))
+        if key not in folders:
+            folders[key] = tiny_models.build(tmp_path_factory.mktemp(kind), kind, **options)
+        return folders[key]
+
+    return folder

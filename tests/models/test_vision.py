@@ -1,0 +1,83 @@
+"""Tiny random-weight vision models against mlx-vlm's own single-request output."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support.tiny_models import VISION, assert_greedy, vision_logprobs
+from threaded_engine import ChatData, ConfigError, EventTraceRecorder, ImageData, Request, RequestError, TextData
+
+# With no special tokens: mlx-vlm would look for an image behind a generated image token.
+GREEDY = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "logit_bias": dict.fromkeys(range(260, 288), -100)}
+
+
+def picture(seed, size=(84, 56)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def turn(*parts, role="user"):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    return {"role": role, "content": content}
+
+
+def assert_as_mlx_vlm(host, folder, messages, output):
+    images = [part["image"] for message in messages for part in message["content"] if "image" in part]
+    prompt, logprobs = vision_logprobs(folder, messages, images, output.output_token_ids)
+    assert host.engine.tokenize(Request("r", [ChatData(messages)])) == prompt
+    assert_greedy(output, logprobs, choices=260)
+
+
+@pytest.mark.parametrize("kind", VISION)
+def test_images_of_different_sizes_in_one_batch_and_across_turns(start, tiny, kernels, kind):
+    host = start(tiny(kind), prefill_chunk_size=7)
+    alone = host.run("only text", **GREEDY).output_token_ids
+    assert host.engine.metrics()["encoded_images"] == 0
+    chats = [[turn(picture(0), "one")], [turn("a", picture(1, (56, 140)), "b", picture(2), "c")]]
+    *requests, text = [host.add(prompt, **GREEDY) for prompt in [*map(ChatData, chats), "only text"]]
+    for messages, request in zip(chats, requests, strict=True):
+        assert_as_mlx_vlm(host, tiny(kind), messages, host.wait(request))
+    assert host.wait(text).output_token_ids == alone
+
+    later = [*chats[0], turn("so", role="assistant"), turn(picture(2), "two")]
+    output = host.run(ChatData(later), **GREEDY)
+    assert output.cached_tokens >= host.wait(requests[0]).prompt_tokens - 1
+    assert_as_mlx_vlm(host, tiny(kind), later, output)
+    assert host.engine.metrics()["encoded_images"] == 3
+
+
+def image_span(host, folder, data):
+    config = json.loads((folder / "config.json").read_text())
+    ids = np.array(host.engine.tokenize(Request("r", data)))
+    positions = np.flatnonzero(ids == config.get("image_token_id", config.get("image_token_index")))
+    return positions[0], positions[-1] + 1
+
+
+def test_nothing_is_reused_past_another_image_or_another_processor(start, tiny):
+    host, folder = start(tiny("idefics3")), tiny("idefics3")
+    first, other = ([TextData("look "), ImageData(picture(seed)), TextData("well?")] for seed in range(2))
+    begin, _ = image_span(host, folder, first)
+    length = host.run(first, **GREEDY).prompt_tokens
+    assert [host.run(data, **GREEDY).cached_tokens for data in (other, first)] == [begin, length - 1]
+    output = host.reload(folder, image_processor={"image_mean": [0.1, 0.1, 0.1]}).run(first, **GREEDY)
+    assert (output.cached_tokens, host.engine.metrics()["encoded_images"]) == (begin, 3)
+    assert host.reload(folder, image_processor={"do_image_splitting": False}).run(first, **GREEDY).prompt_tokens < length
+    for settings in ({"do_image_spliting": False}, {"do_resize": "no"}, {"size": {"longest_edge": "x"}}):
+        with pytest.raises(ConfigError, match="image_processor"):
+            host.reload(folder, image_processor=settings)
+    with pytest.raises(RequestError, match="corrupt"):
+        host.add([ImageData(b"junk")])
+
+
+@pytest.mark.parametrize(("kind", "config"), [("gemma3", {}), ("qwen2_5_vl", {"disable_chunked_mm_input": True})])
+def test_no_chunk_cuts_an_image_after_a_hit_or_a_preemption(start, tiny, kind, config):
+    trace = EventTraceRecorder()
+    host = start(tiny(kind), trace, prefill_chunk_size=5, max_total_sequence_length=110, **config)
+    prompts = [[TextData("ab"), ImageData(picture(0, (112, 112))), TextData(tail)] for tail in ("", "x", "yz")]
+    begin, end = image_span(host, tiny(kind), prompts[0])
+    requests = [host.add(prompt, max_tokens=60, ignore_eos=True) for prompt in prompts]
+    assert [host.wait(request).finish_reason for request in requests] == ["length"] * 3
+    assert host.engine.metrics()["preemptions"] > 0
+    chunks = [event["args"] for event in json.loads(trace.dump_json()) if event["name"] == "prefill"]
+    assert not [chunk for chunk in chunks if begin < chunk["start"] < end or begin < chunk["end"] < end]

@@ -1,0 +1,114 @@
+// Checks the chosen instruction set against plain loops. It needs neither MLX nor Python, so it can
+// be cross-compiled and emulated. Prints the set's name, and exits with 1 at the first mismatch.
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+
+#include "attention.h"
+#include "products.h"
+
+using namespace te;
+using Floats = std::vector<float>;
+
+static std::mt19937 generator(0);
+
+static Floats random_floats(long count) {
+  Floats values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+static void expect(bool holds, const char* what) {
+  if (!holds) std::printf("wrong: %s\n", what), std::exit(1);
+}
+
+static void check_product(Pool& pool, const Matrix& matrix, double tolerance) {
+  const long rows = 29, n = matrix.outputs(), k = matrix.inputs();
+  Floats x = random_floats(rows * k), y(rows * n), alone(n), weights(k);
+  std::fill_n(x.begin(), k, 3.f);  // the largest sums that the integer lanes can meet
+  multiply(pool, make_operands(pool, matrix, rows, x.data()), {{&matrix, y.data()}});
+  for (long r = 0; r < rows; r++) {
+    multiply(pool, make_operands(pool, matrix, 1, &x[r * k]), {{&matrix, alone.data()}});
+    expect(!std::memcmp(alone.data(), &y[r * n], 4 * n), "a row's bits depend on its tile");
+    for (long o = 0; o < n; o++) {
+      matrix.read_row(o, weights.data());
+      double sum = 0;
+      for (long i = 0; i < k; i++) sum += double(x[r * k + i]) * weights[i];
+      expect(std::abs(sum - y[r * n + o]) < tolerance * std::sqrt(k), "product");
+    }
+  }
+}
+
+static void check_products(Pool& pool) {
+  Arena arena;
+  for (long k : {37, 96, 128}) {
+    const long n = 45;
+    const Floats weights = random_floats(n * k);
+    std::vector<uint16_t> bfloats, halves;
+    for (float w : weights) bfloats.push_back(std::bit_cast<uint32_t>(w) >> 16);
+    for (uint16_t bits : bfloats) halves.push_back((bits & 0x83ff) | 0x3800);
+    check_product(pool, Matrix::dense(pool, arena, n, k, {Format::F32, weights.data()}), 1e-5);
+    check_product(pool, Matrix::dense(pool, arena, n, k, {Format::F16, halves.data()}), 1e-5);
+    check_product(pool, Matrix::dense(pool, arena, n, k, {Format::BF16, bfloats.data()}), 1e-2);
+    for (int bits : {4, 8}) {
+      if (k % 32) continue;
+      const Matrix matrix = Matrix::quantize(pool, arena, n, k, bits, {Format::F32, weights.data()});
+      Floats row(k);
+      matrix.read_row(n - 1, row.data());
+      for (long i = 0; i < k; i++) expect(std::abs(row[i] - weights[(n - 1) * k + i]) < 8. / (1 << bits), "codes");
+      check_product(pool, matrix, 4e-2);
+    }
+  }
+}
+
+static void check_attention(Pool& pool) {
+  const long heads = 2, count = 15, keys = 131, dim = 20;
+  const Floats q = random_floats(heads * count * dim), k = random_floats(keys * dim), v = random_floats(keys * dim);
+  Floats result(count * heads * dim);
+  const Vectors queries{q.data(), {0, count * dim, dim}}, key_rows{k.data(), {0, 0, dim}}, values{v.data(), {0, 0, dim}};
+  DenseAttention{{heads, 1, dim, dim, 0.3f}, 1, count, keys, queries, key_rows, values, {}, nullptr, true, 0}.run(
+      pool, result.data());
+  for (long i = 0; i < heads * count; i++) {
+    const long head = i % heads, token = i / heads;
+    std::vector<double> sums(dim);
+    double total = 0;
+    for (long key = 0; key <= keys - count + token; key++) {
+      double score = 0;
+      for (long d = 0; d < dim; d++) score += 0.3 * queries.at(0, head, token)[d] * k[key * dim + d];
+      total += std::exp(score);
+      for (long d = 0; d < dim; d++) sums[d] += std::exp(score) * v[key * dim + d];
+    }
+    for (long d = 0; d < dim; d++) expect(std::abs(sums[d] / total - result[i * dim + d]) < 3e-3, "attention");
+  }
+}
+
+static void check_rows() {
+  const long size = 53;
+  const Floats x = random_floats(size);
+  Floats y(size), scratch(2 * (size + kernels().width));
+  double squares = 0;
+  for (float value : x) squares += value * value;
+  kernels().rms_norm(x.data(), nullptr, 0, size, y.data());
+  for (long i = 0; i < size; i++) expect(std::abs(y[i] - x[i] / std::sqrt(squares / size)) < 1e-5, "norm");
+  kernels().activate(Activation::Gelu, x.data(), nullptr, size, y.data());
+  for (long i = 0; i < size; i++) expect(std::abs(y[i] - x[i] * std::erfc(-x[i] / std::sqrt(2)) / 2) < 1e-5, "gelu");
+
+  const long best = std::max_element(x.begin(), x.end()) - x.begin(), draws = 4000;
+  double total = 0, hits = 0;
+  for (float value : x) total += std::exp(value);
+  for (long i = 0; i < draws; i++) {
+    hits += kernels().sample(x.data(), size, {1, -1e30f, 1, 0, uint64_t(generator()) << 32 | i}, scratch.data()) == best;
+  }
+  expect(std::abs(hits / draws - std::exp(x[best]) / total) < 0.025, "sampling");
+  expect(kernels().sample(x.data(), size, {1, -1e30f, 1e-6f, 0, 7}, scratch.data()) == best, "top-p");
+}
+
+int main() {
+  Pool pool(2);
+  check_products(pool);
+  check_attention(pool);
+  check_rows();
+  std::puts(kernels().name);
+}

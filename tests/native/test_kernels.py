@@ -1,0 +1,147 @@
+"""Each kernel against stock MLX, over odd shapes."""
+
+import os
+import subprocess
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from threaded_engine.backend.kernels import extension, functions
+from threaded_engine.backend.kernels.packing import Packer
+from threaded_engine.backend.sampler import Draw, race
+
+native = extension()
+pytestmark = pytest.mark.skipif(native is None, reason="the native kernels are not built")
+
+
+@pytest.fixture(autouse=True)
+def pool():
+    mx.random.seed(0)
+    native.set_threads(2)
+    with mx.stream(mx.cpu):
+        yield
+    native.set_threads(0)
+
+
+def normal(*shape):
+    return mx.random.normal(shape)
+
+
+def assert_close(found, expected, tolerance):
+    assert found.shape == expected.shape
+    assert mx.abs(found - expected).max().item() <= tolerance * mx.abs(expected).max().item()
+
+
+@pytest.mark.skipif("THREADED_ENGINE_ISA" in os.environ, reason="this is one of the runs that it starts")
+def test_every_lower_instruction_set():
+    assert native.isa() == native.supported_isas()[-1]
+    for isa in native.supported_isas()[:-1]:
+        environment = os.environ | {"THREADED_ENGINE_ISA": isa}
+        result = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True)
+        assert result.returncode == 0, result.stdout.decode()
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (5, 33, 17), (13, 64, 95), (101, 577, 40)])
+def test_dense_product_and_lookup(dtype, rows, inputs, outputs):
+    layer = nn.Linear(inputs, outputs)
+    layer.set_dtype(dtype)
+    packed, x = Packer().pack(layer, 0), normal(rows, inputs).astype(mx.bfloat16).astype(mx.float32)
+    assert_close(packed(x), layer(x), 1e-5)
+    assert mx.array_equal(packed.weight, layer.weight.astype(mx.float32))
+    assert mx.array_equal(packed(x)[-1:], packed(x[-1:]))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_affine_checkpoints(bits, group):
+    layer = nn.Linear(384, 37).to_quantized(group_size=group, bits=bits)
+    packed, x = Packer().pack(layer, 0), normal(11, 384)
+    assert_close(packed.weight, mx.dequantize(layer.weight, layer.scales, layer.biases, group, bits), 2e-3)
+    assert_close(packed(x), layer(x), 2e-2)
+    assert mx.array_equal(packed(x)[4:5], packed(x[4:5]))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("inputs", [96, 256])
+def test_quantising_loses_no_more_than_mlx(bits, inputs):
+    layer, group = nn.Linear(inputs, 50), 32 if inputs % 64 else 64
+    layer.weight = normal(50, inputs) * 0.02
+    theirs = mx.dequantize(*mx.quantize(layer.weight, group, bits), group, bits)
+    ours = Packer().pack(layer, bits).weight
+    assert mx.square(ours - layer.weight).sum().item() <= 1.05 * mx.square(theirs - layer.weight).sum().item()
+
+
+def test_experts():
+    layer, x = SwitchLinear(48, 21, 5), normal(3, 7, 1, 1, 48)
+    chosen = mx.random.randint(0, 5, (3, 7, 2))
+    assert_close(Packer().pack(layer, 0)(x, chosen), layer(x, chosen), 1e-5)
+
+
+def test_patch_convolutions():
+    flat, deep = nn.Conv2d(3, 10, 4, stride=4), nn.Conv3d(3, 10, (2, 3, 3), stride=(2, 3, 3), bias=False)
+    for layer, x in ((flat, normal(2, 13, 9, 3)), (deep, normal(5, 2, 3, 6, 3))):
+        assert_close(Packer().pack(layer, 0)(x), layer(x), 1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 7, 64, 1001])
+def test_norms_and_activations(size):
+    x, weight, bias = normal(3, 5, size) * 4, normal(size), normal(size)
+    assert_close(functions.rms_norm(None, x, weight, 1e-5), mx.fast.rms_norm(x, weight, 1e-5), 1e-5)
+    assert_close(functions.layer_norm(None, x, None, bias, 1e-5), mx.fast.layer_norm(x, None, bias, 1e-5), 1e-5)
+    expected = {
+        "silu": x * mx.sigmoid(x),
+        "gelu": x * (1 + mx.erf(x / 2**0.5)) / 2,
+        "gelu_approx": x * (1 + mx.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    }
+    for name, values in expected.items():
+        assert_close(functions.REPLACEMENTS[name](None, x), values, 1e-5)
+    assert_close(functions.swiglu(None, x, x), expected["silu"] * x, 1e-5)
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+@pytest.mark.parametrize("offset", [0, 517, [3, 90]])
+def test_rope(traditional, offset):
+    x, offset = normal(2, 5, 3, 22).swapaxes(1, 2), mx.array(offset) if isinstance(offset, list) else offset
+    for periods in ({"base": 1e4}, {"base": None, "freqs": mx.arange(1.0, 10.0)}):
+        settings = {"traditional": traditional, "scale": 0.5, "offset": offset, **periods}
+        assert_close(functions.rope(None, x, 18, **settings), mx.fast.rope(x, 18, **settings), 2e-4)
+
+
+@pytest.mark.parametrize("mask", [None, "causal", "bool", "added"])
+@pytest.mark.parametrize(("queries", "keys", "dim"), [(1, 1, 8), (1, 200, 64), (31, 65, 20), (70, 70, 33)])
+def test_attention(mask, queries, keys, dim):
+    q, k, v = normal(2, 6, queries, dim), normal(2, 2, dim, keys + 3).swapaxes(2, 3)[:, :, :keys], normal(2, 2, keys, 9)
+    masks = {"bool": (normal(queries, keys) > 0) | (mx.arange(keys) == 0), "added": normal(2, 1, queries, keys)}
+    settings = {"scale": dim**-0.5, "mask": masks.get(mask, mask), "sinks": normal(6) if mask == "bool" else None}
+    expected = mx.fast.scaled_dot_product_attention(q, k, v, **settings)
+    assert_close(functions.attention(None, q, k, v, **settings), expected, 2e-3)
+
+
+def test_a_window_has_the_same_bits_masked_cut_out_or_in_a_ring():
+    q, k, v = normal(1, 2, 1, 16), normal(1, 1, 150, 16), normal(1, 1, 150, 16)
+    masked = functions.attention(None, q, k, v, scale=0.25, mask=mx.arange(150) >= 53)
+    k, v = k[:, :, 53:], v[:, :, 53:]
+    assert mx.array_equal(masked, functions.attention(None, q, k, v, scale=0.25))
+    assert mx.array_equal(masked, functions.attention(None, q, mx.roll(k, 9, 2), mx.roll(v, 9, 2), scale=0.25, oldest=9))
+
+
+def test_sampling_draws_what_stock_draws():
+    logits = normal(200, 1003) * 3
+    logits[7, 5] = mx.nan
+    keys = np.random.default_rng(0).integers(2**63, size=200).tolist()
+    draws = [Draw([0, 0.7, 1.5][i % 3], [0, 5][i % 2], [1, 0.9, 0.3, 1, 0][i % 5], 0.05 * (i % 7 == 0), keys[i]) for i in range(200)]
+    tokens = native.sample(logits, draws).tolist()
+    assert tokens == race(logits, draws).tolist()
+    assert tokens[7] == -1
+
+
+def test_wrong_shapes_are_errors_and_not_crashes():
+    with pytest.raises(ValueError, match="does not fit"):
+        Packer().pack(nn.Linear(8, 8), 0)(normal(2, 9))
+    with pytest.raises(ValueError, match="do not fit"):
+        functions.attention(None, normal(1, 3, 2, 8), normal(1, 2, 2, 8), normal(1, 2, 2, 8), scale=1)

@@ -1,0 +1,114 @@
+"""Tensor parallelism, with real ranks on loopback."""
+
+import json
+import os
+import shutil
+import signal
+
+import mlx.core as mx
+import pytest
+
+from support.host import until
+from support.real_models import MEDIUM, SMALL, TEXT_CASES, assert_matches, needs_kernels, python
+from support.server import BIN, Server, free_port
+
+# The same program runs on every rank; only rank 0 gets past the constructor.
+HOST = """
+    import json, sys
+    from threaded_engine import *
+    from threaded_engine.backend import link
+
+    link.SILENCE_SECONDS = float(sys.argv[2])
+    engine = Engine(sys.argv[1])
+
+    def report(action):
+        try:
+            print(json.dumps(action()), flush=True)
+        except EngineError as error:
+            print(json.dumps(f"{type(error).__name__}: {error}"), flush=True)
+
+    def ask(prompt, **settings):
+        output = engine.generate(prompt, temperature=0, logprobs=True, **settings)
+        return output.output_token_ids, [entry.logprob for entry in output.logprobs]
+
+    for line in sys.stdin:
+        report(lambda: eval(line))
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Without mlx.launch, which would end the other ranks itself when one dies."""
+    processes = []
+
+    def start(model, count, silence=20):
+        (tmp_path / "hosts").write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(count)]))
+        for rank in range(count):
+            environment = os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(tmp_path / "hosts")}
+            processes.append(python(HOST, model, silence, env=environment))
+        return processes
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def tell(leader, line):
+    print(line, file=leader.stdin, flush=True)
+
+
+def hear(leader):
+    return json.loads(leader.stdout.readline() or pytest.fail(leader.stderr.read()))
+
+
+def evaluate(leader, line):
+    tell(leader, line)
+    return hear(leader)
+
+
+@needs_kernels
+def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny, tmp_path):
+    leader, *_ = ranks = launch(SMALL, 3)
+    for case in TEXT_CASES:
+        assert_matches(case, *evaluate(leader, f"ask({case['messages']}, max_tokens={len(case['token_ids'])})"))
+
+    sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}
+    damaged = shutil.copytree(tiny(**sizes), tmp_path / "damaged")
+    weights = mx.load(str(tiny(**sizes) / "model.safetensors"))
+    mx.save_safetensors(str(damaged / "model.safetensors"), {name: w * mx.nan for name, w in weights.items()})
+    assert "ConfigError: cannot load" in evaluate(leader, f"engine.reload({str(damaged)!r})")
+    assert "would work: 1, 5" in evaluate(leader, f"engine.reload({MEDIUM!r})")
+    assert "has 3 rank" in evaluate(leader, f"engine.reload({dict(model=SMALL, tensor_parallel_shards=2)})")
+    assert evaluate(leader, "next(engine.stream('Once', ignore_eos=True)).completion_tokens") >= 1
+    assert evaluate(leader, f"ask({TEXT_CASES[0]['messages']})")[0] == TEXT_CASES[0]["token_ids"]
+
+    assert evaluate(leader, f"engine.reload({str(tiny(**sizes))!r})") is None
+    assert evaluate(leader, "engine.generate('a', max_tokens=3).model") == str(tiny(**sizes))
+    workers = evaluate(leader, "engine._session.engine.debug_call_func_on_all_worker('worker_info')")
+    assert [worker["pid"] for worker in workers] == [rank.pid for rank in ranks]
+    leader.communicate(timeout=60)
+    assert [rank.wait(60) for rank in ranks] == [0] * 3
+
+
+@pytest.mark.parametrize("blow", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_lost_rank_ends_requests_with_an_error_and_nothing_hangs(launch, tiny, blow):
+    sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}
+    leader, other, victim = launch(tiny(**sizes), 3, silence=8)
+    assert evaluate(leader, "next(stream := engine.stream('a', ignore_eos=True)).index") == 0
+    victim.send_signal(blow)
+    assert "rank" in evaluate(leader, "len(list(stream))")
+    assert evaluate(leader, "engine.metrics()['state']") == "failed"
+    assert "failed" in evaluate(leader, "engine.reset()")
+    tell(leader, "engine.close()")
+    leader.communicate(timeout=30)
+    assert (leader.returncode, other.wait(30)) == (1, 1)
+
+
+def test_serve_under_the_launcher(tiny):
+    launcher = [BIN / "mlx.launch", "--backend", "ring", "--hosts", "127.0.0.1", "-n", "2", "--starting-port", str(free_port()), "--"]
+    with Server("--model", tiny(), launcher=launcher) as server:
+        assert server.openai.completions.create(model="m", prompt="a", max_tokens=3, extra_body={"ignore_eos": True}).usage.completion_tokens == 3
+        assert server.http.get("/admin/config?complete=true").json()["tensor_parallel_shards"] == 2
+        server.http.post("/admin/unload")
+        until(lambda: server.metrics()["state"] == "unloaded")

@@ -1,0 +1,23 @@
+import json
+
+import pytest
+
+from support.real_models import SMALL
+from support.server import Server
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    """SmolLM2-135M, greedy by default. A test that changes its config must put it back."""
+    path = tmp_path_factory.mktemp("server") / "config.json"
+    path.write_text(json.dumps({"model": SMALL, "generation": {"temperature": 0}}))
+    with Server("--config", path) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture
+def reconfigure(server):
+    original = server.http.get("/admin/config").json()
+    yield lambda **changes: server.http.put("/admin/config", json=original | changes).raise_for_status()
+    server.http.put("/admin/config", json=original).raise_for_status()

@@ -1,0 +1,137 @@
+"""A backend with no model. Its next token is a hash of the whole cache, so any mistake in a cache
+changes the answer; or it says a given text, as far as a grammar lets it."""
+
+import functools
+import itertools
+import threading
+import time
+import zlib
+from pathlib import Path
+
+from support import vocabulary
+from threaded_engine import ConfigError
+from threaded_engine.backend import checkpoints
+from threaded_engine.config.settings import Footprint, Machine
+from threaded_engine.debug import call_debug_func
+from threaded_engine.protocol import Checkpoint, Drawn, Traits
+
+WEIGHT_BYTES = 10**8
+BYTE_LEVEL = functools.cache(vocabulary.byte_level)
+
+
+def next_token(model, context):
+    """A printable ASCII character."""
+    return zlib.crc32(repr((model.removesuffix("-twin"), context)).encode()) % 90
+
+
+def continuation(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(model, tokens))
+    return tokens[len(prompt) :]
+
+
+class ScriptedRunner:
+    def __init__(self, backend, checkpoint):
+        self.backend, self.checkpoint, self.caches, self.ids = backend, checkpoint, {}, itertools.count()
+        self.traits = Traits(Footprint(WEIGHT_BYTES, 100), "recurrent" not in checkpoint.name, "ragged")
+
+    def new_cache(self):
+        self.caches[cache := next(self.ids)] = []
+        return cache
+
+    def fork(self, cache, length):
+        self.caches[forked := next(self.ids)] = list(self.caches[cache])
+        self.truncate(forked, length)
+        return forked
+
+    def truncate(self, cache, length):
+        assert length == len(self.caches[cache]) or (self.traits.trimmable and length < len(self.caches[cache]))
+        del self.caches[cache][length:]
+
+    def release(self, cache):
+        del self.caches[cache]
+
+    def cache_bytes(self, cache):
+        return 100 * len(self.caches[cache])
+
+    def forget_images(self):
+        pass
+
+    def run(self, rows):
+        assert threading.current_thread() is self.backend.owner
+        self.backend.gate.wait()
+        time.sleep(self.backend.step_seconds)
+        if self.backend.failures:
+            self.backend.failures -= 1
+            raise RuntimeError("scripted failure")
+        self.backend.steps.append([(row.start, len(row.tokens)) for row in rows])
+        results = []
+        for row in rows:
+            cache = self.caches[row.cache]
+            assert row.start == len(cache)
+            cache += row.tokens
+            results.append([Drawn(self.draw(row, cache[: len(cache) - back])) for back in reversed(range(row.draws))])
+        return results
+
+    def draw(self, row, context):
+        if self.backend.script is None:
+            return next_token(self.checkpoint.name, context)
+        tokenizer = self.checkpoint.tokenizer
+        wanted = self.backend.script[len(context) - len(row.prompt.token_ids) :][:1] or [tokenizer.eos_token_id]
+        closers = tokenizer.convert_tokens_to_ids(list('"}]0'))
+        allowed = int.from_bytes(row.allowed, "little") if row.allowed is not None else -1
+        return next(token for token in [*wanted, *closers, *range(len(tokenizer))] if allowed >> token & 1)
+
+    def close(self):
+        self.backend.loaded.remove(self)
+
+
+class ScriptedBackend:
+    """A model's name says how it behaves: missing, broken (fails to load), recurrent, spm, or a -twin."""
+
+    kernels = "scripted"
+    tool_format = staticmethod(checkpoints.tool_format)
+
+    def __init__(self):
+        self.loaded, self.steps, self.broken = [], [], {"broken"}
+        self.failures = self.step_seconds = self.most_loaded = 0
+        self.script = self.owner = None
+        self.gate = threading.Event()
+        self.gate.set()
+
+    def say(self, text):
+        self.script = BYTE_LEVEL().encode(text, add_special_tokens=False)
+
+    def machine(self):
+        return Machine(10 * WEIGHT_BYTES, 2)
+
+    def fetch(self, model):
+        if model == "missing":
+            raise ConfigError("the model missing does not exist")
+        tokenizer = vocabulary.sentencepiece() if model == "spm" else BYTE_LEVEL()
+        ends = frozenset({tokenizer.eos_token_id})
+        return Checkpoint(model, Path(), vocabulary.VOCAB_SIZE, 8192, {}, ends, tokenizer, tokenizer.chat_template)
+
+    def estimate(self, checkpoint, quantization, *, draft=False):
+        return Footprint(WEIGHT_BYTES, 100)
+
+    def claim(self, on_lost):
+        self.owner = threading.current_thread()
+
+    def load(self, checkpoint, quantization, *, draft=False):
+        for _ in range(3):
+            yield
+        if checkpoint.name in self.broken:
+            raise RuntimeError("scripted weights are damaged")
+        self.loaded.append(runner := ScriptedRunner(self, checkpoint))
+        self.most_loaded = max(self.most_loaded, len(self.loaded))
+        return runner
+
+    def call_on_all_ranks(self, name, argument):
+        return [call_debug_func(name, argument)]
+
+    def _nothing(self, *arguments):
+        return None
+
+    select_device = is_follower = set_threads = heartbeat = release_memory = close = _nothing

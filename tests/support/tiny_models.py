@@ -1,0 +1,176 @@
+"""Tiny random-weight models of real architectures, and their own libraries' answers."""
+
+import contextlib
+import copy
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from support.vocabulary import CHATML, VOCAB_SIZE, byte_level
+from threaded_engine.backend.libraries import mlx_lm_utils, mlx_vlm_utils
+
+DENSE = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "vocab_size": VOCAB_SIZE,
+    "max_position_embeddings": 16384,
+    "tie_word_embeddings": False,
+}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+}
+WINDOW = {"sliding_window": 24, "sliding_window_pattern": 2, "query_pre_attn_scalar": 16}
+TEXT = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+    "gemma2": {"query_pre_attn_scalar": 16},
+    "gemma3_text": WINDOW,
+    # Shaped like Llama, but not the same arithmetic: it must not be fused.
+    "granite": {
+        "logits_scaling": 1.0,
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 1.0,
+        "residual_multiplier": 0.99,
+        "attention_bias": False,
+        "mlp_bias": False,
+    },
+    "qwen3_next": EXPERTS
+    | {
+        "linear_num_value_heads": 4,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+        "shared_expert_intermediate_size": 32,
+        "partial_rotary_factor": 0.5,
+        "full_attention_interval": 2,
+    },
+    "mamba": {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4},
+}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "num_heads": 2}
+VISION = ("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl")
+
+
+def _vision_parts(kind):
+    """The config, the tokenizer and the processor's files."""
+    if kind == "idefics3":
+        tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+        tokenizer = byte_level(tokens, CHATML.replace("IMAGE", "<image>"))
+        config = {
+            "text_config": DENSE | {"model_type": "llama"},
+            "vision_config": TOWER | {"model_type": "idefics3", "image_size": 32},
+            "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
+        }
+        images = {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 64}}
+        return config, tokenizer, images | {"max_image_size": {"longest_edge": 32}}, {"image_seq_len": 4}
+    if kind == "gemma3":
+        named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+        tokenizer = byte_level(named.values(), CHATML.replace("IMAGE", "<start_of_image>"), extra_special_tokens=named)
+        config = {
+            "text_config": DENSE | WINDOW | {"model_type": "gemma3_text", "mm_tokens_per_image": 16},
+            "vision_config": TOWER | {"model_type": "siglip_vision_model", "image_size": 64},
+            "image_token_index": tokenizer.image_token_id,
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+        images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 64, "width": 64}}
+        return config, tokenizer, images, {"image_seq_length": 16}
+    names = {"vision_start": "vision_start", "image": "image_pad", "vision_end": "vision_end", "video": "video_pad"}
+    tokens = [f"<|{name}|>" for name in names.values()]
+    tokenizer = byte_level(tokens, CHATML.replace("IMAGE", "".join(tokens[:3])))
+    text = DENSE | {"rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 2]}}
+    tower = QWEN_TOWER | {"model_type": kind, "fullatt_block_indexes": [1]}
+    config = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(token) for key, token in zip(names, tokens, strict=True)}
+    if kind == "qwen3_vl":
+        tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+        text = {"text_config": text | {"model_type": "qwen3_vl_text"}}
+    images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 14, "min_pixels": 784, "max_pixels": 50176}
+    return config | text | {"vision_config": tower}, tokenizer, images, {}
+
+
+def build(folder, kind, *, seed=0, quantization=None, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    mx.random.seed(seed)
+    if kind in VISION:
+        config, tokenizer, images, processor = _vision_parts(kind)
+        config["model_type"] = kind
+        (folder / "preprocessor_config.json").write_text(json.dumps(images))
+        (folder / "processor_config.json").write_text(json.dumps(processor))
+        module, scratch = mlx_vlm_utils().get_model_and_args(config)[0], copy.deepcopy(config)
+        settings = module.ModelConfig.from_dict(scratch)
+        model = module.Model(mlx_vlm_utils().update_module_configs(settings, module, scratch, ["text", "vision"]))
+    else:
+        config, tokenizer = DENSE | TEXT.get(kind, {}) | {"model_type": kind} | changes, byte_level()
+        model_class, arguments = mlx_lm_utils()._get_classes(config)
+        model = model_class(arguments.from_dict(config))
+    # Larger than the default, so that attention is sharp and the likeliest token stands out.
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and "proj" in name and kind != "mamba":
+            module.weight = module.weight * 3
+    if kind == "gemma3":  # it starts as all ones, which would leave only rounding noise of an image
+        model.multi_modal_projector.mm_input_projection_weight = mx.random.normal((32, 64)) * 0.2
+    if quantization:
+        nn.quantize(model, **quantization)
+        config["quantization"] = quantization
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@contextlib.contextmanager
+def _uncompiled():
+    """Compiling would call g++, for seconds."""
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        mx.enable_compile()
+
+
+def _logprobs(logits):
+    return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+
+
+def text_logprobs(folder, prompt, output):
+    """mlx-lm's own distribution before each of the output's tokens, from one plain pass."""
+    with _uncompiled():
+        model, _ = mlx_lm_utils().load_model(folder)
+        return _logprobs(model(mx.array([prompt + output[:-1]]))[0, len(prompt) - 1 :])
+
+
+def vision_logprobs(folder, messages, images, output):
+    """The same from mlx-vlm, with the prompt that its processor makes."""
+    with _uncompiled():
+        model, processor = mlx_vlm_utils().load_model(folder), mlx_vlm_utils().load_processor(folder, add_detokenizer=False)
+        text = processor.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        inputs = dict(processor(text=[text], images=images, add_special_tokens=False))
+        prompt = np.array(inputs.pop("input_ids"))[0].tolist()
+        kept = ("pixel_attention_mask", "image_grid_thw")
+        extras = {key: mx.array(np.array(value)) for key, value in inputs.items() if key in kept}
+        logits = model(mx.array([prompt + output[:-1]]), mx.array(np.array(inputs["pixel_values"])), **extras).logits
+        return prompt, _logprobs(logits[0, len(prompt) - 1 :])
+
+
+def assert_greedy(output, logprobs, tolerance=0.02, choices=VOCAB_SIZE):
+    """Each token is the likeliest but for a near tie, and has the right log probability."""
+    assert output.error is None
+    expected = logprobs[np.arange(len(logprobs)), output.output_token_ids]
+    np.testing.assert_allclose([entry.logprob for entry in output.logprobs], expected, atol=tolerance)
+    assert (logprobs[:, :choices].max(axis=-1) - expected).max() < 2 * tolerance

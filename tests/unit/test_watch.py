@@ -1,0 +1,58 @@
+import os
+import queue
+import shutil
+import time
+
+import pytest
+
+from threaded_engine.config.watch import FileWatcher
+
+
+def by_rename(path):
+    path.with_suffix(".tmp").write_text("new")
+    path.with_suffix(".tmp").replace(path)
+
+
+def by_truncate_then_write(path):
+    with path.open("w") as file:
+        time.sleep(0.4)
+        file.write("new")
+
+
+def by_symlink_swap(path):
+    """As Kubernetes updates a mounted ConfigMap: a link to a folder, on the way to the file."""
+    (folder := path.parent / f"v{time.monotonic_ns()}").mkdir()
+    (folder / "config.json").write_text("new")
+    (path.parent / "next").symlink_to(folder.name)
+    os.replace(path.parent / "next", path.parent / "data")
+
+
+def by_delete_and_restore(path):
+    path.unlink()
+    time.sleep(0.4)
+    path.write_text("new")
+
+
+def by_replacing_the_folder(path):
+    shutil.rmtree(path.parent)
+    path.parent.mkdir()
+    path.write_text("new")
+
+
+@pytest.mark.parametrize("save", [by_rename, by_truncate_then_write, by_symlink_swap, by_delete_and_restore, by_replacing_the_folder])
+def test_a_save_is_one_event_with_the_final_content(tmp_path, save):
+    path, seen = tmp_path / "etc/config.json", queue.SimpleQueue()
+    (tmp_path / "etc/first").mkdir(parents=True)
+    (tmp_path / "etc/first/config.json").write_text("old")
+    (tmp_path / "etc/data").symlink_to("first")
+    path.symlink_to("data/config.json")
+    watcher = FileWatcher(path, lambda: seen.put(path.read_text()))
+    try:
+        (tmp_path / "etc/unrelated").write_text("x")
+        save(path)
+        assert seen.get(timeout=20) == "new"
+        time.sleep(0.4)
+        path.write_text("newer")
+        assert seen.get(timeout=20) == "newer"
+    finally:
+        watcher.stop()
