@@ -8,7 +8,9 @@ from threaded_engine import ThreadedEngine
 from threaded_engine.backend import local
 from threaded_engine.runtime.threaded import ThreadedEngineImpl
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

@@ -85,7 +85,11 @@ def test_shrunken_limits_wait_for_running_requests(scripted, backend):
 def test_a_swap_leaves_open_requests_on_the_old_model_until_they_end(scripted, backend, stream):
     scripted.run([5] * 30, max_tokens=1)
     later = scripted.reload("b").run([5] * 30, max_tokens=4)
-    assert (later.model, later.cached_tokens, later.output_token_ids) == ("b", 0, continuation("b", [5] * 30, 4))
+    assert (later.model, later.cached_tokens, later.output_token_ids) == (
+        "b",
+        0,
+        continuation("b", [5] * 30, 4),
+    )
     assert len(backend.loaded) == 2
     assert_undisturbed(scripted, stream)
     until(lambda: len(backend.loaded) == 1)
@@ -100,7 +104,11 @@ def test_models_that_do_not_fit_together_take_turns(scripted, backend, stream, n
             scripted.add([1])
         assert_undisturbed(scripted, stream)
         assert isinstance(reloading.exception(), ConfigError) == (new == "broken")
-    assert (state(scripted), scripted.run([1], max_tokens=1).model, backend.most_loaded) == ("ready", serving, 1)
+    assert (state(scripted), scripted.run([1], max_tokens=1).model, backend.most_loaded) == (
+        "ready",
+        serving,
+        1,
+    )
 
 
 def test_when_neither_model_loads_the_state_is_failed_until_a_reload(scripted, backend):
@@ -130,7 +138,9 @@ def test_racing_reloads_apply_in_the_order_of_their_calls(scripted, backend, mon
     assert scripted.engine.get_engine_config().model == "quick"
 
 
-@pytest.mark.parametrize(("command", "after"), [("unload", "unloaded"), ("reset", "ready"), ("exit_background_loop", "unloaded")])
+@pytest.mark.parametrize(
+    ("command", "after"), [("unload", "unloaded"), ("reset", "ready"), ("exit_background_loop", "unloaded")]
+)
 def test_a_command_aborts_open_requests(scripted, backend, stream, command, after):
     getattr(scripted.engine, command)()
     assert (scripted.wait(stream).finish_reason, state(scripted)) == ("abort", after)
@@ -166,7 +176,10 @@ def test_commands_from_the_callback_and_three_threads_at_once(scripted, stream):
 def test_a_lazy_model_sleeps_until_a_request_and_again_when_idle(scripted, backend):
     scripted.reload("b", lazy_load=True)
     assert (state(scripted), backend.loaded) == ("sleeping", [])
-    assert (scripted.run([1], max_tokens=3).output_token_ids, state(scripted)) == (continuation("b", [1], 3), "ready")
+    assert (scripted.run([1], max_tokens=3).output_token_ids, state(scripted)) == (
+        continuation("b", [1], 3),
+        "ready",
+    )
     scripted.reload("b", idle_unload_seconds=0.01)
     until(lambda: state(scripted) == "sleeping" and not backend.loaded)
     scripted.reload("b")
@@ -246,10 +259,19 @@ class Lifecycle(RuleBasedStateMachine):
             self.threads.append(threading.Thread(target=attempt))
             self.threads[-1].start()
 
-    @rule(where=WHERE, prompts=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=30), min_size=1, max_size=4), n=st.integers(1, 3))
+    @rule(
+        where=WHERE,
+        prompts=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=30), min_size=1, max_size=4),
+        n=st.integers(1, 3),
+    )
     def add(self, where, prompts, n):
         for prompt in prompts:
-            self.do(where, lambda prompt=prompt: self.prompts.update({self.host.add(prompt, n=n, max_tokens=25): (prompt, n)}))
+            self.do(
+                where,
+                lambda prompt=prompt: self.prompts.update(
+                    {self.host.add(prompt, n=n, max_tokens=25): (prompt, n)}
+                ),
+            )
 
     @rule(where=WHERE, number=st.integers(0, 20))
     def abort(self, where, number):
@@ -259,7 +281,10 @@ class Lifecycle(RuleBasedStateMachine):
     def reload(self, where, config):
         self.do(where, lambda: self.host.reload(**config))
 
-    @rule(where=WHERE, name=st.sampled_from(["reset", "reset", "unload", "metrics", "metrics", "exit_background_loop"]))
+    @rule(
+        where=WHERE,
+        name=st.sampled_from(["reset", "reset", "unload", "metrics", "metrics", "exit_background_loop"]),
+    )
     def command(self, where, name):
         self.do(where, getattr(self.host.engine, name))
 

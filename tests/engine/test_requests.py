@@ -79,7 +79,11 @@ def test_abort_delivers_the_tokens_so_far(scripted, backend):
 
 
 def test_an_open_id_is_refused_and_is_free_again_in_the_callback(backend):
-    request, seen, engine = Request("r", [TextData("x")], GenerationConfig(max_tokens=1)), [], ThreadedEngineImpl(backend)
+    request, seen, engine = (
+        Request("r", [TextData("x")], GenerationConfig(max_tokens=1)),
+        [],
+        ThreadedEngineImpl(backend),
+    )
 
     def again(outputs):
         seen.extend(outputs)
@@ -157,7 +161,9 @@ def test_sixteen_threads_see_one_final_output_per_request(scripted, caplog):
                 output = scripted.wait(request)
                 assert output.output_token_ids == continuation("a", prompt, output.completion_tokens)
 
-    scripted.reload("a", max_num_sequence=8, max_total_sequence_length=200, speculative_mode="ngram").hook = unreliable
+    scripted.reload(
+        "a", max_num_sequence=8, max_total_sequence_length=200, speculative_mode="ngram"
+    ).hook = unreliable
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(client, range(16)))
     until(lambda: scripted.finished == scripted.accepted)
@@ -170,11 +176,23 @@ def test_the_trace_and_the_metrics_tell_a_requests_story(backend):
     metrics = json.loads(json.dumps(host.engine.metrics()))
     host.close()
     events = [event for event in json.loads(trace.dump_json()) if event["ph"] != "M"]
-    assert [event["name"] for event in events] == ["reload", "queue", *["prefill"] * 3, "decode", "decode", "finish"]
+    assert [event["name"] for event in events] == [
+        "reload",
+        "queue",
+        *["prefill"] * 3,
+        "decode",
+        "decode",
+        "finish",
+    ]
     assert [event["args"] for event in events[2:5]] == [
         {"request_id": "r0", "start": start, "end": end} for start, end in ((0, 4), (4, 8), (8, 10))
     ]
-    assert (metrics["state"], metrics["running"], metrics["waiting"], metrics["generated_tokens"]) == ("ready", 0, 0, 3)
+    assert (metrics["state"], metrics["running"], metrics["waiting"], metrics["generated_tokens"]) == (
+        "ready",
+        0,
+        0,
+        3,
+    )
     assert (metrics["time_to_first_token"]["count"], metrics["time_between_tokens"]["count"]) == (1, 2)
 
 

@@ -20,7 +20,9 @@ def test_the_same_prompt_a_prefix_of_it_and_a_next_turn(scripted, model):
     first = scripted.reload(model).run(SYSTEM, max_tokens=5)
     prompts = [SYSTEM, SYSTEM[:30], SYSTEM + first.output_token_ids + [7]]
     outputs = [scripted.run(prompt, max_tokens=5) for prompt in prompts]
-    assert [output.output_token_ids for output in outputs] == [continuation(model, prompt, 5) for prompt in prompts]
+    assert [output.output_token_ids for output in outputs] == [
+        continuation(model, prompt, 5) for prompt in prompts
+    ]
     assert [output.cached_tokens for output in outputs] == [59, 29 if model == "a" else 0, 64]
 
 
@@ -38,7 +40,9 @@ def test_requests_that_arrive_together_compute_their_system_prompt_once(scripted
 @pytest.mark.parametrize("mode", ["radix", "disable"])
 def test_choices_share_one_prefill(scripted, backend, model, mode):
     request = scripted.reload(model, prefix_cache_mode=mode).add(SYSTEM, n=4, max_tokens=1)
-    assert [scripted.wait(request, index).output_token_ids for index in range(4)] == [continuation(model, SYSTEM, 1)] * 4
+    assert [scripted.wait(request, index).output_token_ids for index in range(4)] == [
+        continuation(model, SYSTEM, 1)
+    ] * 4
     assert (computed(backend), scripted.wait(request, 3).cached_tokens) == (59 + 4, 0)
 
 
@@ -65,10 +69,14 @@ def test_a_drafter_that_is_always_right_or_nearly_always_wrong(scripted, backend
     scripted.reload("a", max_total_sequence_length=120, prefill_chunk_size=24, **drafting(draft))
     prompts = [[number] * (5 + 9 * number) for number in range(4)]
     requests = [scripted.add(prompt, max_tokens=42) for prompt in prompts]
-    assert [scripted.wait(request).output_token_ids for request in requests] == [continuation("a", p, 42) for p in prompts]
+    assert [scripted.wait(request).output_token_ids for request in requests] == [
+        continuation("a", p, 42) for p in prompts
+    ]
     metrics = scripted.engine.metrics()
     assert metrics["drafted_tokens"] > 50
-    assert metrics["accepted_tokens"] == metrics["drafted_tokens"] if right else metrics["accepted_tokens"] < 10
+    assert (
+        metrics["accepted_tokens"] == metrics["drafted_tokens"] if right else metrics["accepted_tokens"] < 10
+    )
     assert not backend.loaded[1].caches
 
 
@@ -93,7 +101,12 @@ def test_speculation_pauses_under_a_constraint_and_resumes(scripted, backend):
 def test_the_mode_changes_under_an_open_stream(scripted, backend):
     backend.step_seconds = 0.001
     request = scripted.started([1])
-    for config in (drafting("a-twin"), {"speculative_mode": "ngram"}, drafting("b", 0), {"speculative_mode": "disable"}):
+    for config in (
+        drafting("a-twin"),
+        {"speculative_mode": "ngram"},
+        drafting("b", 0),
+        {"speculative_mode": "disable"},
+    ):
         steps = scripted.reload("a", **config).engine.metrics()["steps"]
         until(lambda steps=steps: scripted.engine.metrics()["steps"] > steps + 5)
     scripted.engine.abort_request(request)

@@ -20,7 +20,9 @@ PARAMETERS = {
     "additionalProperties": False,
     "$defs": {"city": {"enum": ["Oslo", "Rome"]}},
 }
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("weather", "news")]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("weather", "news")
+]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "place", "schema": PARAMETERS}}
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 THINKING = CHATML + "{# <think> #}"
@@ -31,7 +33,9 @@ def prompt_text(host, data):
     return BYTE_LEVEL().decode(host.engine.tokenize(Request("r", [data])))
 
 
-@pytest.mark.parametrize(("max_tokens", "text"), [(99, "🦊你好"), (7, "🦊你"), (8, "🦊你\ufffd"), (2, "\ufffd")])
+@pytest.mark.parametrize(
+    ("max_tokens", "text"), [(99, "🦊你好"), (7, "🦊你"), (8, "🦊你\ufffd"), (2, "\ufffd")]
+)
 def test_characters_split_over_tokens(scripted, backend, max_tokens, text):
     backend.say("🦊你好")
     assert scripted.run("x", max_tokens=max_tokens).output_text == text
@@ -90,7 +94,10 @@ def test_message_shapes(scripted):
     messages = [{"role": "developer", "content": parts}, {"role": "user", "content": None}]
     expected = "<|im_start|>system\none\ntwo<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n"
     assert prompt_text(scripted, ChatData(messages)) == expected
-    for bad, message in (({"role": "robot"}, "role"), ({"role": "user", "content": [{"type": "audio"}]}, "audio")):
+    for bad, message in (
+        ({"role": "robot"}, "role"),
+        ({"role": "user", "content": [{"type": "audio"}]}, "audio"),
+    ):
         with pytest.raises(RequestError, match=message):
             scripted.add(ChatData([bad]))
     with pytest.raises(RequestError, match="text model"):
@@ -104,7 +111,9 @@ def test_a_template_from_the_config(scripted):
         scripted.reload("a", chat_template="{% for %}")
 
 
-@pytest.mark.parametrize(("template", "said"), [(CHATML, "<think>\nhm</think>\n\nyes"), (OPENED, "hm</think>yes")])
+@pytest.mark.parametrize(
+    ("template", "said"), [(CHATML, "<think>\nhm</think>\n\nyes"), (OPENED, "hm</think>yes")]
+)
 def test_reasoning_comes_apart_from_text(scripted, backend, template, said):
     backend.say(said)
     output = scripted.reload("a", chat_template=template).run(chat("x"))
@@ -119,16 +128,25 @@ def test_a_thinking_budget_closes_the_thinking(scripted, backend, budget):
     assert (output.reasoning, output.output_text) == ("a" * budget, "a" * (20 - budget - len("</think>")))
 
 
-@pytest.mark.parametrize(("template", "thought"), [(THINKING, "<think>hm</think>"), (OPENED, "hm</think>"), (CHATML, "")])
+@pytest.mark.parametrize(
+    ("template", "thought"), [(THINKING, "<think>hm</think>"), (OPENED, "hm</think>"), (CHATML, "")]
+)
 def test_a_schema_binds_after_the_thinking_and_ends_despite_white_space(scripted, backend, template, thought):
     backend.say(thought + " " * 200)
-    output = scripted.reload("a", chat_template=template).run(chat("x"), response_format=SCHEMA, max_tokens=100)
+    output = scripted.reload("a", chat_template=template).run(
+        chat("x"), response_format=SCHEMA, max_tokens=100
+    )
     assert (output.reasoning, output.finish_reason) == ("hm" if thought else "", "stop")
     jsonschema.validate(json.loads(output.output_text), PARAMETERS)
 
 
 def test_a_schema_that_cannot_be_compiled_is_refused(scripted):
-    for schema in ({"type": "nonsense"}, {"$ref": "#/missing"}, {"type": "string", "pattern": "("}, {"enum": []}):
+    for schema in (
+        {"type": "nonsense"},
+        {"$ref": "#/missing"},
+        {"type": "string", "pattern": "("},
+        {"enum": []},
+    ):
         with pytest.raises(RequestError, match="cannot be compiled"):
             scripted.add("x", response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
@@ -137,7 +155,10 @@ def test_calls_are_kept_out_of_the_text(scripted, backend):
     backend.say(f"Sure.{CALL}\n{CALL.replace('Oslo', '</tool_call>')}")
     output = scripted.run(chat("x", tools=TOOLS))
     assert (output.output_text, output.finish_reason) == ("Sure.", "tool_calls")
-    assert [json.loads(call["function"]["arguments"])["city"] for call in output.tool_calls] == ["Oslo", "</tool_call>"]
+    assert [json.loads(call["function"]["arguments"])["city"] for call in output.tool_calls] == [
+        "Oslo",
+        "</tool_call>",
+    ]
     assert len({call["id"] for call in output.tool_calls}) == 2
     assert scripted.run(chat("x", tools=TOOLS), max_tokens=30).output_text == "Sure."
     backend.say("<tool_call>oops</tool_call>")
@@ -145,7 +166,9 @@ def test_calls_are_kept_out_of_the_text(scripted, backend):
 
 
 def test_a_models_own_format_is_parsed(scripted, backend):
-    backend.say("<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>")
+    backend.say(
+        "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    )
     scripted.reload("a", chat_template=CHATML + "{# tools <tool_call>\n<function= #}")
     (call,) = scripted.run(chat("x", tools=TOOLS)).tool_calls
     assert call["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}
@@ -155,7 +178,9 @@ def test_a_models_own_format_is_parsed(scripted, backend):
 @pytest.mark.parametrize("thought", ["", "hm</think>"])
 def test_a_call_is_enforced(scripted, backend, choice, thought):
     backend.say(thought + "I would rather not.")
-    output = scripted.reload("a", chat_template=OPENED if thought else CHATML).run(chat("x", tools=TOOLS, tool_choice=choice))
+    output = scripted.reload("a", chat_template=OPENED if thought else CHATML).run(
+        chat("x", tools=TOOLS, tool_choice=choice)
+    )
     (call,) = output.tool_calls
     assert (output.output_text, output.finish_reason) == ("", "tool_calls")
     assert call["function"]["name"] in (("weather", "news") if choice == "required" else ("news",))
@@ -171,9 +196,16 @@ def test_a_strict_tool_has_its_arguments_enforced(scripted, backend):
 
 def test_history_reaches_a_template_as_objects_or_as_text(scripted):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "rain"}]
+    messages = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "rain"},
+    ]
     text = prompt_text(scripted, ChatData(messages, tools=TOOLS))
-    assert all(piece in text for piece in ("system\nYou can call", '"news"', CALL, "user\n<tool_response>\nrain"))
+    assert all(
+        piece in text for piece in ("system\nYou can call", '"news"', CALL, "user\n<tool_response>\nrain")
+    )
     assert "news" not in prompt_text(scripted, ChatData(messages, tools=TOOLS, tool_choice="none"))
     native = "{# <tool_call> tool_call.name #}{{ tools | length }} {{ messages[0].tool_calls[0].function.arguments.city }}"
-    assert prompt_text(scripted.reload("a", chat_template=native), ChatData(messages, tools=TOOLS)) == "2 Oslo"
+    assert (
+        prompt_text(scripted.reload("a", chat_template=native), ChatData(messages, tools=TOOLS)) == "2 Oslo"
+    )

@@ -40,7 +40,9 @@ def bits(output):
 @pytest.mark.parametrize("kind", BATCHING)
 def test_a_batch_and_a_second_turn_match_mlx_lm(start, tiny, kernels, kind):
     host = start(tiny(kind), prefill_chunk_size=16)
-    assert host.engine.metrics()["batching"] == BATCHING[kind].replace("fused", "ragged" if kernels == "stock" else "fused")
+    assert host.engine.metrics()["batching"] == BATCHING[kind].replace(
+        "fused", "ragged" if kernels == "stock" else "fused"
+    )
     prompts = [prompt_of(length) for length in (1, 5, 40, 70)]
     for prompt, request in zip(prompts, [host.add(prompt, **GREEDY) for prompt in prompts], strict=True):
         output = host.wait(request)
@@ -55,21 +57,40 @@ def test_a_batch_and_a_second_turn_match_mlx_lm(start, tiny, kernels, kind):
 @pytest.mark.parametrize("quantization", [None, "q8", "q4"])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "granite", "gemma3_text"])
 def test_a_dense_models_bits_depend_on_the_request_alone(start, tiny, kind, quantization):
-    host = start(tiny(kind), quantization=quantization, prefix_cache_mode="disable", speculative_mode="disable", num_threads=1)
+    host = start(
+        tiny(kind),
+        quantization=quantization,
+        prefix_cache_mode="disable",
+        speculative_mode="disable",
+        num_threads=1,
+    )
     prompts, settings = [prompt_of(5), prompt_of(700), prompt_of(30) * 2], GREEDY | {"max_tokens": 40}
     alone = [bits(host.run(prompt, **settings)) for prompt in prompts]
-    for config in ({"prefill_chunk_size": 7, "num_threads": 3}, {"speculative_mode": "ngram", "spec_draft_length": 3}):
+    for config in (
+        {"prefill_chunk_size": 7, "num_threads": 3},
+        {"speculative_mode": "ngram", "spec_draft_length": 3},
+    ):
         host.reload(tiny(kind), quantization=quantization, **config)
-        assert [bits(host.wait(request)) for request in [host.add(prompt, **settings) for prompt in prompts]] == alone
+        assert [
+            bits(host.wait(request)) for request in [host.add(prompt, **settings) for prompt in prompts]
+        ] == alone
 
 
 def test_each_row_has_its_own_settings_and_random_stream(start, tiny, kernels):
     host = start(tiny("qwen2"))
     hot = {"temperature": 2, "seed": 1, "logit_bias": {7: 3}}
-    settings = [{}, hot, hot | {"seed": 2}, hot | {"top_k": 9, "top_p": 0.8, "min_p": 0.1}, hot | {"frequency_penalty": 1}]
+    settings = [
+        {},
+        hot,
+        hot | {"seed": 2},
+        hot | {"top_k": 9, "top_p": 0.8, "min_p": 0.1},
+        hot | {"frequency_penalty": 1},
+    ]
     settings += [{"repetition_penalty": 1.8}, {"presence_penalty": 2}, {"logit_bias": {9: 100}}]
     alone = [host.run([1, 2], **GREEDY, **each).output_token_ids for each in settings]
-    assert [host.wait(r).output_token_ids for r in [host.add([1, 2], **GREEDY, **each) for each in settings]] == alone
+    assert [
+        host.wait(r).output_token_ids for r in [host.add([1, 2], **GREEDY, **each) for each in settings]
+    ] == alone
     assert (alone[1] != alone[2], alone[-1]) == (True, [9] * 12)
     request = host.add([1, 2], n=3, **GREEDY, **hot)
     choices = [tuple(host.wait(request, index).output_token_ids) for index in range(3)]
@@ -81,7 +102,10 @@ def test_preemption_changes_no_token(start, tiny, kernels):
     host, answers = start(tiny("qwen2")), []
     for total in (None, 512):
         host.reload(tiny("qwen2"), max_total_sequence_length=total)
-        requests = [host.add(prompt_of(20, seed), temperature=1, seed=seed, max_tokens=200, ignore_eos=True) for seed in range(5)]
+        requests = [
+            host.add(prompt_of(20, seed), temperature=1, seed=seed, max_tokens=200, ignore_eos=True)
+            for seed in range(5)
+        ]
         answers.append([host.wait(request).output_token_ids for request in requests])
     assert answers[0] == answers[1]
     assert host.engine.metrics()["preemptions"] > 0
@@ -91,7 +115,10 @@ def test_preemption_changes_no_token(start, tiny, kernels):
 def test_a_draft_model_changes_no_token(start, tiny, kernels, seed):
     host, answers = start(tiny("qwen2")), []
     settings = [{}, {"temperature": 1, "seed": 5}, {"frequency_penalty": 1, "repetition_penalty": 1.3}]
-    for config in ({"speculative_mode": "disable"}, {"speculative_mode": "small_draft", "spec_draft_length": 3}):
+    for config in (
+        {"speculative_mode": "disable"},
+        {"speculative_mode": "small_draft", "spec_draft_length": 3},
+    ):
         host.reload(tiny("qwen2"), additional_models=[str(tiny("qwen2", seed=seed))], **config)
         requests = [host.add(prompt_of(9), **GREEDY | each | {"max_tokens": 30}) for each in settings]
         answers.append([host.wait(request).output_token_ids for request in requests])
@@ -121,7 +148,9 @@ def test_quantising_at_load(start, tiny, kernels, kind):
 
 def test_a_models_own_defaults_and_each_of_its_end_tokens(start, tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"eos_token_id": [11, 12], "top_k": 7, "temperature": 0.6}')
+    (folder / "generation_config.json").write_text(
+        '{"eos_token_id": [11, 12], "top_k": 7, "temperature": 0.6}'
+    )
     host = start(folder, generation={"temperature": 0.3})
     defaults = host.engine.get_default_generation_config()
     assert (defaults.top_k, defaults.temperature, defaults.top_p) == (7, 0.3, 1)
@@ -131,7 +160,9 @@ def test_a_models_own_defaults_and_each_of_its_end_tokens(start, tiny, tmp_path)
 
 
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,7 +186,9 @@ def test_a_bad_model_is_refused_and_no_stream_notices(start, tiny, tmp_path, dam
     request = host.add([1], max_tokens=200, ignore_eos=True)
     with pytest.raises(ConfigError, match=message):
         host.reload(folder, lazy_load=seen_lazily)
-    assert host.wait(request).output_token_ids == host.run([1], max_tokens=200, ignore_eos=True).output_token_ids
+    assert (
+        host.wait(request).output_token_ids == host.run([1], max_tokens=200, ignore_eos=True).output_token_ids
+    )
 
 
 def test_two_engines_leave_each_other_and_the_hosts_mlx_alone(tiny):
@@ -171,7 +204,9 @@ def test_two_engines_leave_each_other_and_the_hosts_mlx_alone(tiny):
     before = hosts_own_work()
     with Engine(tiny("qwen2"), device="cpu") as first, Engine(tiny("gemma3_text"), device="cpu") as second:
         expected, found = [ask(first), ask(second)], {}
-        threads = [threading.Thread(target=lambda e=engine: found.update({e: ask(e)})) for engine in (first, second)]
+        threads = [
+            threading.Thread(target=lambda e=engine: found.update({e: ask(e)})) for engine in (first, second)
+        ]
         for thread in threads:
             thread.start()
         while any(thread.is_alive() for thread in threads):

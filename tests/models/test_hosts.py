@@ -10,7 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.host import until
-from threaded_engine import AsyncEngine, ConfigError, Engine, EngineConfig, EngineError, RequestError, TokenData
+from threaded_engine import (
+    AsyncEngine,
+    ConfigError,
+    Engine,
+    EngineConfig,
+    EngineError,
+    RequestError,
+    TokenData,
+)
 from threaded_engine.backend.runner import MlxRunner
 
 SHORT = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -30,7 +38,9 @@ def test_batches_streams_and_threads(tiny):
     with Engine(tiny("qwen2")) as engine, ThreadPoolExecutor(4) as pool:
         alone = list(pool.map(lambda prompt: engine.generate(prompt, **SHORT).output_text, "abcd"))
         outputs = engine.generate_batch(list("abcd"), n=2, **SHORT)
-        assert [(o.index, o.output_text) for o in outputs] == [(index, text) for text in alone for index in (0, 1)]
+        assert [(o.index, o.output_text) for o in outputs] == [
+            (index, text) for text in alone for index in (0, 1)
+        ]
         assert "".join(output.new_text for output in engine.stream("a", **SHORT)) == alone[0]
         for _ in engine.stream("a", ignore_eos=True):
             break
@@ -60,7 +70,9 @@ def test_a_forgotten_engine_stops_its_threads(tiny):
     before = set(threading.enumerate())
     assert Engine(tiny()).generate("a", **SHORT).finished
     gc.collect()
-    until(lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("threaded-engine")])
+    until(
+        lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("threaded-engine")]
+    )
 
 
 def test_a_watched_file_reports_each_save(tiny, tmp_path):
@@ -80,8 +92,12 @@ def test_the_async_engine(tiny, tmp_path):
         with pytest.raises(RequestError, match="start"):
             await AsyncEngine(tiny()).generate("a")
         async with AsyncEngine(tiny()) as engine:
-            first, second = await asyncio.gather(engine.generate("a", **SHORT), engine.generate_batch(["a"], **SHORT))
-            streamed = [token async for output in engine.stream("a", **SHORT) for token in output.new_token_ids]
+            first, second = await asyncio.gather(
+                engine.generate("a", **SHORT), engine.generate_batch(["a"], **SHORT)
+            )
+            streamed = [
+                token async for output in engine.stream("a", **SHORT) for token in output.new_token_ids
+            ]
             assert first.output_token_ids == second[0].output_token_ids == streamed
 
             endless = asyncio.ensure_future(engine.generate("a", ignore_eos=True))

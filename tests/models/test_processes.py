@@ -65,13 +65,19 @@ def test_no_compiler_is_needed_at_run_time_and_a_missing_extension_warns_once(ti
             with Engine(sys.argv[1], device="cpu") as engine:
                 print(engine.metrics()["kernels"], engine.generate("a", max_tokens=2, ignore_eos=True).completion_tokens)
     """
-    environment = {key: value for key, value in os.environ.items() if key != "THREADED_ENGINE_ISA"} | {"PATH": ""}
+    environment = {key: value for key, value in os.environ.items() if key != "THREADED_ENGINE_ISA"} | {
+        "PATH": ""
+    }
     output, errors = python(script, tiny("qwen3_next"), env=environment).communicate()
     assert (output, errors.count("kernels are missing")) == ("stock 2\n" * 2, sys.platform == "linux")
 
 
 def context_switches(pid):
-    lines = [line for task in Path(f"/proc/{pid}/task").iterdir() for line in (task / "status").read_text().splitlines()]
+    lines = [
+        line
+        for task in Path(f"/proc/{pid}/task").iterdir()
+        for line in (task / "status").read_text().splitlines()
+    ]
     return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
 
 

@@ -6,7 +6,16 @@ import jsonschema
 import pytest
 
 from support.host import chat
-from support.real_models import MEDIUM, REFERENCE, SMALL, TEXT_CASES, VISION, VISION_CASES, assert_matches, needs_kernels
+from support.real_models import (
+    MEDIUM,
+    REFERENCE,
+    SMALL,
+    TEXT_CASES,
+    VISION,
+    VISION_CASES,
+    assert_matches,
+    needs_kernels,
+)
 from threaded_engine import ChatData, ConfigError, Request
 
 
@@ -30,7 +39,9 @@ def test_the_text_reference_alone_and_in_one_batch_at_two_chunk_sizes(start):
         host.reload(SMALL, prefill_chunk_size=chunk, num_threads=threads, prefix_cache_mode="disable")
         results.append([check(host, case, ask(host, case)) for case in TEXT_CASES])
         requests = [ask(host, case) for case in TEXT_CASES]
-        results.append([check(host, case, request) for case, request in zip(TEXT_CASES, requests, strict=True)])
+        results.append(
+            [check(host, case, request) for case, request in zip(TEXT_CASES, requests, strict=True)]
+        )
     assert results == [results[0]] * 4
 
 
@@ -46,7 +57,8 @@ def test_the_text_reference_on_stock_mlx(start, kernels):
 def test_quantised_weights_mostly_pick_the_references_token(start, quantization, least):
     host = start(SMALL, quantization=quantization)
     picks = [
-        host.run(case["prompt_token_ids"] + case["token_ids"][:position], max_tokens=1).output_token_ids == [token]
+        host.run(case["prompt_token_ids"] + case["token_ids"][:position], max_tokens=1).output_token_ids
+        == [token]
         for case in TEXT_CASES
         for position, token in enumerate(case["token_ids"])
     ]
@@ -60,7 +72,10 @@ def test_the_vision_reference_alone_and_beside_text(start):
         host.engine.reset()
         stream = beside and host.started("Once upon a time", ignore_eos=True)
         for case in VISION_CASES:
-            parts = [{"type": "image", "image": REFERENCE / case["image"]}, {"type": "text", "text": case["question"]}]
+            parts = [
+                {"type": "image", "image": REFERENCE / case["image"]},
+                {"type": "text", "text": case["question"]},
+            ]
             assert host.engine.tokenize(Request("r", [chat(parts)])) == case["prompt_token_ids"]
             check(host, case, ask(host, case, chat(parts)))
     assert len(host.outputs[stream]) > 10, "the stream should flow while the images are encoded"
@@ -76,16 +91,29 @@ def test_a_stream_outlives_a_settings_reload_a_failed_reload_and_a_swap(start):
     later = host.reload(MEDIUM).run(chat("What is the capital of France?"), max_tokens=12)
     host.engine.abort_request(stream)
     output = host.wait(stream)
-    assert (later.model, "Paris" in later.output_text, output.model, output.finish_reason) == (MEDIUM, True, SMALL, "abort")
+    assert (later.model, "Paris" in later.output_text, output.model, output.finish_reason) == (
+        MEDIUM,
+        True,
+        SMALL,
+        "abort",
+    )
     settings = {"ignore_eos": True, "temperature": 0.8, "seed": 1, "max_tokens": output.completion_tokens}
-    assert host.reload(SMALL).run(chat("Tell me a story."), **settings).output_token_ids == output.output_token_ids
+    assert (
+        host.reload(SMALL).run(chat("Tell me a story."), **settings).output_token_ids
+        == output.output_token_ids
+    )
 
 
 @needs_kernels
 def test_grammars_share_a_batch_with_free_text(start):
     host = start(SMALL)
     properties = {"city": {"type": "string", "maxLength": 20}, "big": {"type": "boolean"}}
-    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
     form = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
     bound = host.add(chat("Describe Paris."), response_format=form, n=3, temperature=1, seed=0)
     check(host, TEXT_CASES[1], ask(host, TEXT_CASES[1]))

@@ -7,10 +7,23 @@ import pytest
 from PIL import Image
 
 from support.tiny_models import VISION, assert_greedy, vision_logprobs
-from threaded_engine import ChatData, ConfigError, EventTraceRecorder, ImageData, Request, RequestError, TextData
+from threaded_engine import (
+    ChatData,
+    ConfigError,
+    EventTraceRecorder,
+    ImageData,
+    Request,
+    RequestError,
+    TextData,
+)
 
 # With no special tokens: mlx-vlm would look for an image behind a generated image token.
-GREEDY = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "logit_bias": dict.fromkeys(range(260, 288), -100)}
+GREEDY = {
+    "max_tokens": 6,
+    "ignore_eos": True,
+    "logprobs": True,
+    "logit_bias": dict.fromkeys(range(260, 288), -100),
+}
 
 
 def picture(seed, size=(84, 56)):
@@ -18,7 +31,9 @@ def picture(seed, size=(84, 56)):
 
 
 def turn(*parts, role="user"):
-    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    content = [
+        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts
+    ]
     return {"role": role, "content": content}
 
 
@@ -62,7 +77,10 @@ def test_nothing_is_reused_past_another_image_or_another_processor(start, tiny):
     assert [host.run(data, **GREEDY).cached_tokens for data in (other, first)] == [begin, length - 1]
     output = host.reload(folder, image_processor={"image_mean": [0.1, 0.1, 0.1]}).run(first, **GREEDY)
     assert (output.cached_tokens, host.engine.metrics()["encoded_images"]) == (begin, 3)
-    assert host.reload(folder, image_processor={"do_image_splitting": False}).run(first, **GREEDY).prompt_tokens < length
+    assert (
+        host.reload(folder, image_processor={"do_image_splitting": False}).run(first, **GREEDY).prompt_tokens
+        < length
+    )
     for settings in ({"do_image_spliting": False}, {"do_resize": "no"}, {"size": {"longest_edge": "x"}}):
         with pytest.raises(ConfigError, match="image_processor"):
             host.reload(folder, image_processor=settings)
@@ -70,11 +88,15 @@ def test_nothing_is_reused_past_another_image_or_another_processor(start, tiny):
         host.add([ImageData(b"junk")])
 
 
-@pytest.mark.parametrize(("kind", "config"), [("gemma3", {}), ("qwen2_5_vl", {"disable_chunked_mm_input": True})])
+@pytest.mark.parametrize(
+    ("kind", "config"), [("gemma3", {}), ("qwen2_5_vl", {"disable_chunked_mm_input": True})]
+)
 def test_no_chunk_cuts_an_image_after_a_hit_or_a_preemption(start, tiny, kind, config):
     trace = EventTraceRecorder()
     host = start(tiny(kind), trace, prefill_chunk_size=5, max_total_sequence_length=110, **config)
-    prompts = [[TextData("ab"), ImageData(picture(0, (112, 112))), TextData(tail)] for tail in ("", "x", "yz")]
+    prompts = [
+        [TextData("ab"), ImageData(picture(0, (112, 112))), TextData(tail)] for tail in ("", "x", "yz")
+    ]
     begin, end = image_span(host, tiny(kind), prompts[0])
     requests = [host.add(prompt, max_tokens=60, ignore_eos=True) for prompt in prompts]
     assert [host.wait(request).finish_reason for request in requests] == ["length"] * 3

@@ -57,7 +57,8 @@ static void check_products(Pool& pool) {
       const Matrix matrix = Matrix::quantize(pool, arena, n, k, bits, {Format::F32, weights.data()});
       Floats row(k);
       matrix.read_row(n - 1, row.data());
-      for (long i = 0; i < k; i++) expect(std::abs(row[i] - weights[(n - 1) * k + i]) < 8. / (1 << bits), "codes");
+      for (long i = 0; i < k; i++)
+        expect(std::abs(row[i] - weights[(n - 1) * k + i]) < 8. / (1 << bits), "codes");
       check_product(pool, matrix, 4e-2);
     }
   }
@@ -65,11 +66,13 @@ static void check_products(Pool& pool) {
 
 static void check_attention(Pool& pool) {
   const long heads = 2, count = 15, keys = 131, dim = 20;
-  const Floats q = random_floats(heads * count * dim), k = random_floats(keys * dim), v = random_floats(keys * dim);
+  const Floats q = random_floats(heads * count * dim), k = random_floats(keys * dim),
+               v = random_floats(keys * dim);
   Floats result(count * heads * dim);
-  const Vectors queries{q.data(), {0, count * dim, dim}}, key_rows{k.data(), {0, 0, dim}}, values{v.data(), {0, 0, dim}};
-  DenseAttention{{heads, 1, dim, dim, 0.3f}, 1, count, keys, queries, key_rows, values, {}, nullptr, true, 0}.run(
-      pool, result.data());
+  const Vectors queries{q.data(), {0, count * dim, dim}}, key_rows{k.data(), {0, 0, dim}},
+      values{v.data(), {0, 0, dim}};
+  DenseAttention{{heads, 1, dim, dim, 0.3f}, 1, count, keys, queries, key_rows, values, {}, nullptr, true, 0}
+      .run(pool, result.data());
   for (long i = 0; i < heads * count; i++) {
     const long head = i % heads, token = i / heads;
     std::vector<double> sums(dim);
@@ -80,7 +83,8 @@ static void check_attention(Pool& pool) {
       total += std::exp(score);
       for (long d = 0; d < dim; d++) sums[d] += std::exp(score) * v[key * dim + d];
     }
-    for (long d = 0; d < dim; d++) expect(std::abs(sums[d] / total - result[i * dim + d]) < 3e-3, "attention");
+    for (long d = 0; d < dim; d++)
+      expect(std::abs(sums[d] / total - result[i * dim + d]) < 3e-3, "attention");
   }
 }
 
@@ -93,13 +97,15 @@ static void check_rows() {
   kernels().rms_norm(x.data(), nullptr, 0, size, y.data());
   for (long i = 0; i < size; i++) expect(std::abs(y[i] - x[i] / std::sqrt(squares / size)) < 1e-5, "norm");
   kernels().activate(Activation::Gelu, x.data(), nullptr, size, y.data());
-  for (long i = 0; i < size; i++) expect(std::abs(y[i] - x[i] * std::erfc(-x[i] / std::sqrt(2)) / 2) < 1e-5, "gelu");
+  for (long i = 0; i < size; i++)
+    expect(std::abs(y[i] - x[i] * std::erfc(-x[i] / std::sqrt(2)) / 2) < 1e-5, "gelu");
 
   const long best = std::max_element(x.begin(), x.end()) - x.begin(), draws = 4000;
   double total = 0, hits = 0;
   for (float value : x) total += std::exp(value);
   for (long i = 0; i < draws; i++) {
-    hits += kernels().sample(x.data(), size, {1, -1e30f, 1, 0, uint64_t(generator()) << 32 | i}, scratch.data()) == best;
+    hits += kernels().sample(x.data(), size, {1, -1e30f, 1, 0, uint64_t(generator()) << 32 | i},
+                             scratch.data()) == best;
   }
   expect(std::abs(hits / draws - std::exp(x[best]) / total) < 0.025, "sampling");
   expect(kernels().sample(x.data(), size, {1, -1e30f, 1e-6f, 0, 7}, scratch.data()) == best, "top-p");

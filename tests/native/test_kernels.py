@@ -41,12 +41,16 @@ def test_every_lower_instruction_set():
     assert native.isa() == native.supported_isas()[-1]
     for isa in native.supported_isas()[:-1]:
         environment = os.environ | {"THREADED_ENGINE_ISA": isa}
-        result = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True)
+        result = subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True
+        )
         assert result.returncode == 0, result.stdout.decode()
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (5, 33, 17), (13, 64, 95), (101, 577, 40)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (5, 33, 17), (13, 64, 95), (101, 577, 40)]
+)
 def test_dense_product_and_lookup(dtype, rows, inputs, outputs):
     layer = nn.Linear(inputs, outputs)
     layer.set_dtype(dtype)
@@ -92,7 +96,9 @@ def test_patch_convolutions():
 def test_norms_and_activations(size):
     x, weight, bias = normal(3, 5, size) * 4, normal(size), normal(size)
     assert_close(functions.rms_norm(None, x, weight, 1e-5), mx.fast.rms_norm(x, weight, 1e-5), 1e-5)
-    assert_close(functions.layer_norm(None, x, None, bias, 1e-5), mx.fast.layer_norm(x, None, bias, 1e-5), 1e-5)
+    assert_close(
+        functions.layer_norm(None, x, None, bias, 1e-5), mx.fast.layer_norm(x, None, bias, 1e-5), 1e-5
+    )
     expected = {
         "silu": x * mx.sigmoid(x),
         "gelu": x * (1 + mx.erf(x / 2**0.5)) / 2,
@@ -115,9 +121,20 @@ def test_rope(traditional, offset):
 @pytest.mark.parametrize("mask", [None, "causal", "bool", "added"])
 @pytest.mark.parametrize(("queries", "keys", "dim"), [(1, 1, 8), (1, 200, 64), (31, 65, 20), (70, 70, 33)])
 def test_attention(mask, queries, keys, dim):
-    q, k, v = normal(2, 6, queries, dim), normal(2, 2, dim, keys + 3).swapaxes(2, 3)[:, :, :keys], normal(2, 2, keys, 9)
-    masks = {"bool": (normal(queries, keys) > 0) | (mx.arange(keys) == 0), "added": normal(2, 1, queries, keys)}
-    settings = {"scale": dim**-0.5, "mask": masks.get(mask, mask), "sinks": normal(6) if mask == "bool" else None}
+    q, k, v = (
+        normal(2, 6, queries, dim),
+        normal(2, 2, dim, keys + 3).swapaxes(2, 3)[:, :, :keys],
+        normal(2, 2, keys, 9),
+    )
+    masks = {
+        "bool": (normal(queries, keys) > 0) | (mx.arange(keys) == 0),
+        "added": normal(2, 1, queries, keys),
+    }
+    settings = {
+        "scale": dim**-0.5,
+        "mask": masks.get(mask, mask),
+        "sinks": normal(6) if mask == "bool" else None,
+    }
     expected = mx.fast.scaled_dot_product_attention(q, k, v, **settings)
     assert_close(functions.attention(None, q, k, v, **settings), expected, 2e-3)
 
@@ -127,14 +144,19 @@ def test_a_window_has_the_same_bits_masked_cut_out_or_in_a_ring():
     masked = functions.attention(None, q, k, v, scale=0.25, mask=mx.arange(150) >= 53)
     k, v = k[:, :, 53:], v[:, :, 53:]
     assert mx.array_equal(masked, functions.attention(None, q, k, v, scale=0.25))
-    assert mx.array_equal(masked, functions.attention(None, q, mx.roll(k, 9, 2), mx.roll(v, 9, 2), scale=0.25, oldest=9))
+    assert mx.array_equal(
+        masked, functions.attention(None, q, mx.roll(k, 9, 2), mx.roll(v, 9, 2), scale=0.25, oldest=9)
+    )
 
 
 def test_sampling_draws_what_stock_draws():
     logits = normal(200, 1003) * 3
     logits[7, 5] = mx.nan
     keys = np.random.default_rng(0).integers(2**63, size=200).tolist()
-    draws = [Draw([0, 0.7, 1.5][i % 3], [0, 5][i % 2], [1, 0.9, 0.3, 1, 0][i % 5], 0.05 * (i % 7 == 0), keys[i]) for i in range(200)]
+    draws = [
+        Draw([0, 0.7, 1.5][i % 3], [0, 5][i % 2], [1, 0.9, 0.3, 1, 0][i % 5], 0.05 * (i % 7 == 0), keys[i])
+        for i in range(200)
+    ]
     tokens = native.sample(logits, draws).tolist()
     assert tokens == race(logits, draws).tolist()
     assert tokens[7] == -1

@@ -18,17 +18,24 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these em
 def build(compiler, folder, tables, flags):
     command = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", "-Wno-psabi", f"-I{SOURCES}"]
     jobs = [
-        subprocess.Popen([*command, f"-DTE_ISA={name}", *own, "-c", SOURCES / "isa/table.cpp", "-o", folder / f"{name}.o"])
+        subprocess.Popen(
+            [*command, f"-DTE_ISA={name}", *own, "-c", SOURCES / "isa/table.cpp", "-o", folder / f"{name}.o"]
+        )
         for name, own in tables.items()
     ]
     assert [job.wait() for job in jobs] == [0] * len(jobs)
     program = folder / "selftest"
-    subprocess.run([*command, *flags, HERE / "selftest.cpp", *COMMON, *folder.glob("*.o"), "-pthread", "-o", program], check=True)
+    subprocess.run(
+        [*command, *flags, HERE / "selftest.cpp", *COMMON, *folder.glob("*.o"), "-pthread", "-o", program],
+        check=True,
+    )
     return program
 
 
 def passes(command, isa):
-    result = subprocess.run(command, env=os.environ | {"THREADED_ENGINE_ISA": isa}, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=os.environ | {"THREADED_ENGINE_ISA": isa}, capture_output=True, text=True
+    )
     return result.stdout.strip() + result.stderr == isa
 
 

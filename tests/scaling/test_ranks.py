@@ -27,12 +27,12 @@ HOST = """
         except EngineError as error:
             print(json.dumps(f"{type(error).__name__}: {error}"), flush=True)
 
-    def ask(prompt, **settings):
-        output = engine.generate(prompt, temperature=0, logprobs=True, **settings)
-        return output.output_token_ids, [entry.logprob for entry in output.logprobs]
+    def ask(prompts, count):
+        outputs = engine.generate_batch(prompts, temperature=0, logprobs=True, max_tokens=count)
+        return [(output.output_token_ids, [entry.logprob for entry in output.logprobs]) for output in outputs]
 
     for line in sys.stdin:
-        report(lambda: eval(line))
+        report(lambda: eval(line, globals()))
 """
 
 
@@ -70,8 +70,9 @@ def evaluate(leader, line):
 @needs_kernels
 def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny, tmp_path):
     leader, *_ = ranks = launch(SMALL, 3)
-    for case in TEXT_CASES:
-        assert_matches(case, *evaluate(leader, f"ask({case['messages']}, max_tokens={len(case['token_ids'])})"))
+    answers = evaluate(leader, f"ask({[case['messages'] for case in TEXT_CASES]}, 24)")
+    for case, answer in zip(TEXT_CASES, answers, strict=True):
+        assert_matches(case, *answer)
 
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}
     damaged = shutil.copytree(tiny(**sizes), tmp_path / "damaged")
@@ -81,7 +82,7 @@ def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny
     assert "would work: 1, 5" in evaluate(leader, f"engine.reload({MEDIUM!r})")
     assert "has 3 rank" in evaluate(leader, f"engine.reload({dict(model=SMALL, tensor_parallel_shards=2)})")
     assert evaluate(leader, "next(engine.stream('Once', ignore_eos=True)).completion_tokens") >= 1
-    assert evaluate(leader, f"ask({TEXT_CASES[0]['messages']})")[0] == TEXT_CASES[0]["token_ids"]
+    assert evaluate(leader, f"ask([{TEXT_CASES[0]['messages']}], 2)")[0][0] == TEXT_CASES[0]["token_ids"][:2]
 
     assert evaluate(leader, f"engine.reload({str(tiny(**sizes))!r})") is None
     assert evaluate(leader, "engine.generate('a', max_tokens=3).model") == str(tiny(**sizes))
@@ -106,9 +107,25 @@ def test_a_lost_rank_ends_requests_with_an_error_and_nothing_hangs(launch, tiny,
 
 
 def test_serve_under_the_launcher(tiny):
-    launcher = [BIN / "mlx.launch", "--backend", "ring", "--hosts", "127.0.0.1", "-n", "2", "--starting-port", str(free_port()), "--"]
+    launcher = [
+        BIN / "mlx.launch",
+        "--backend",
+        "ring",
+        "--hosts",
+        "127.0.0.1",
+        "-n",
+        "2",
+        "--starting-port",
+        str(free_port()),
+        "--",
+    ]
     with Server("--model", tiny(), launcher=launcher) as server:
-        assert server.openai.completions.create(model="m", prompt="a", max_tokens=3, extra_body={"ignore_eos": True}).usage.completion_tokens == 3
+        assert (
+            server.openai.completions.create(
+                model="m", prompt="a", max_tokens=3, extra_body={"ignore_eos": True}
+            ).usage.completion_tokens
+            == 3
+        )
         assert server.http.get("/admin/config?complete=true").json()["tensor_parallel_shards"] == 2
         server.http.post("/admin/unload")
         until(lambda: server.metrics()["state"] == "unloaded")

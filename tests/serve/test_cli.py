@@ -15,15 +15,23 @@ def run(*arguments, stdin=""):
 @needs_kernels
 def test_generate_on_the_default_model_from_an_argument_and_from_stdin():
     question = TEXT_CASES[0]["messages"][0]["content"]
-    for result in (run("generate", question, "--temperature", 0), run("generate", "--temperature", 0, stdin=question + "\n")):
+    for result in (
+        run("generate", question, "--temperature", 0),
+        run("generate", "--temperature", 0, stdin=question + "\n"),
+    ):
         assert (result.returncode, result.stdout) == (0, TEXT_CASES[0]["text"] + "\n")
         assert "37 prompt tokens" in result.stderr and "tok/s" in result.stderr
 
 
 def test_raw_text_with_stdin_added_and_an_image(tiny):
-    assert "[4 prompt tokens" in run("generate", "a", "--raw", "--model", tiny(), "--max-tokens", 1, stdin="b").stderr
+    assert (
+        "[4 prompt tokens"
+        in run("generate", "a", "--raw", "--model", tiny(), "--max-tokens", 1, stdin="b").stderr
+    )
     image = REFERENCE / "red-ellipse.png"
-    assert run("generate", "a", "--image", image, "--model", tiny("idefics3"), "--max-tokens", 1).returncode == 0
+    assert (
+        run("generate", "a", "--image", image, "--model", tiny("idefics3"), "--max-tokens", 1).returncode == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,5 +79,8 @@ def test_config_as_given_and_complete(tiny):
 
 def test_bench(tiny):
     report = json.loads(run("bench", "--model", tiny(), "--max-tokens", 4, "--json").stdout)
-    assert [(each["streams"], each["tokens_per_second"] > 0) for each in report["runs"]] == [(1, True), (8, True)]
+    assert [(each["streams"], each["tokens_per_second"] > 0) for each in report["runs"]] == [
+        (1, True),
+        (8, True),
+    ]
     assert "peak memory" in run("bench", "--model", tiny(), "--max-tokens", 4, "--streams", 2).stdout

@@ -51,8 +51,17 @@ def mocks():
 
 @pytest.fixture(scope="module")
 def server(tiny, mocks):
-    flags = ["--allow-origin", "https://app.example", "--allow-host", "llm.example", "--allow-image-host", mocks[0].name]
-    with Server("--model", tiny("idefics3"), *flags, environment={"THREADED_ENGINE_API_KEY": "secret"}) as running:
+    flags = [
+        "--allow-origin",
+        "https://app.example",
+        "--allow-host",
+        "llm.example",
+        "--allow-image-host",
+        mocks[0].name,
+    ]
+    with Server(
+        "--model", tiny("idefics3"), *flags, environment={"THREADED_ENGINE_API_KEY": "secret"}
+    ) as running:
         yield running
 
 
@@ -74,12 +83,17 @@ def server(tiny, mocks):
     ],
 )
 def test_who_may_ask(server, headers, status):
-    assert [server.http.get(path, headers=headers).status_code for path in ("/v1/models", "/admin/config")] == [status] * 2
+    assert [
+        server.http.get(path, headers=headers).status_code for path in ("/v1/models", "/admin/config")
+    ] == [status] * 2
 
 
 def test_an_allowed_origin_passes_its_preflight_without_a_key(server):
     headers = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
-    assert server.http.options("/v1/messages", headers=headers).headers["access-control-allow-origin"] == "https://app.example"
+    assert (
+        server.http.options("/v1/messages", headers=headers).headers["access-control-allow-origin"]
+        == "https://app.example"
+    )
 
 
 def test_off_loopback_admin_needs_a_key():
@@ -99,13 +113,23 @@ def test_images_come_only_from_listed_hosts_and_never_from_files(server, mocks, 
     listed, unlisted = mocks
     Image.new("RGB", (20, 20)).save(path := str(tmp_path / "private.png"))
     good = [f"http://{listed.name}/image", f"http://{listed.name}/moved"]
-    bad = [path, f"file://{path}", listed.elsewhere, f"http://{listed.name}/away", f"http://{listed.name}/loop"]
+    bad = [
+        path,
+        f"file://{path}",
+        listed.elsewhere,
+        f"http://{listed.name}/away",
+        f"http://{listed.name}/loop",
+    ]
     bad += [f"http://{listed.name}@{unlisted.name}/image", "data:image/png;base64,AAAA"]
-    assert [status({"type": "image_url", "image_url": {"url": url}}) for url in good + bad] == [200] * 2 + [400] * 7
+    assert [status({"type": "image_url", "image_url": {"url": url}}) for url in good + bad] == [200] * 2 + [
+        400
+    ] * 7
     assert (status({"type": "image", "image": path}), unlisted.asked) == (400, [])
 
 
-@pytest.mark.parametrize(("limit", "path", "message"), [("MAX_BYTES", "image", "larger"), ("MAX_SECONDS", "slow", "within")])
+@pytest.mark.parametrize(
+    ("limit", "path", "message"), [("MAX_BYTES", "image", "larger"), ("MAX_SECONDS", "slow", "within")]
+)
 def test_a_fetch_is_bounded(mocks, monkeypatch, limit, path, message):
     monkeypatch.setattr(remote_images, limit, 1)
     with pytest.raises(ApiError, match=message):

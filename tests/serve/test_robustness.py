@@ -19,17 +19,40 @@ FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object"}, "
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 BODIES = {
     CHAT: {
-        "messages": [*USER, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "1", "content": "x"}],
+        "messages": [
+            *USER,
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "1", "content": "x"},
+        ],
         "tools": [{"type": "function", "function": FUNCTION}],
         "tool_choice": {"type": "function", "function": {"name": "f"}},
-        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "object"}}},
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "s", "schema": {"type": "object"}},
+        },
         "stream_options": {"include_usage": True},
         "chat_template_kwargs": {"a": 1},
         "logit_bias": {"5": 1},
         "reasoning_effort": "low",
-        **{"model": "m", "max_tokens": 1, "n": 1, "stop": ["x"], "seed": 1, "top_p": 1, "top_logprobs": 1, "priority": 0},
+
+            "model": "m",
+            "max_tokens": 1,
+            "n": 1,
+            "stop": ["x"],
+            "seed": 1,
+            "top_p": 1,
+            "top_logprobs": 1,
+            "priority": 0
+        ,
     },
-    "/v1/completions": {"prompt": [[1, 2]], "max_tokens": 1, "logprobs": 1, "best_of": 1, "echo": False, "stream": True},
+    "/v1/completions": {
+        "prompt": [[1, 2]],
+        "max_tokens": 1,
+        "logprobs": 1,
+        "best_of": 1,
+        "echo": False,
+        "stream": True,
+    },
     "/v1/responses": {
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
@@ -38,16 +61,30 @@ BODIES = {
         ],
         "tools": [{"type": "function", **FUNCTION}],
         "text": {"format": {"type": "json_schema", "schema": {}}},
-        **{"tool_choice": "auto", "include": [], "reasoning": {"effort": "low"}, "metadata": {}, "max_output_tokens": 1},
+
+            "tool_choice": "auto",
+            "include": [],
+            "reasoning": {"effort": "low"},
+            "metadata": {},
+            "max_output_tokens": 1
+        ,
     },
     "/v1/messages": {
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": USER[0]["content"]}]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": USER[0]["content"]}],
+            },
         ],
         "tools": [{"name": "f", "input_schema": {"type": "object"}}],
         "thinking": {"type": "enabled", "budget_tokens": 1},
-        **{"system": USER[0]["content"], "tool_choice": {"type": "tool", "name": "f"}, "stop_sequences": ["x"], "max_tokens": 1},
+
+            "system": USER[0]["content"],
+            "tool_choice": {"type": "tool", "name": "f"},
+            "stop_sequences": ["x"],
+            "max_tokens": 1
+        ,
     },
     "/tokenize": {"messages": USER},
 }
@@ -80,8 +117,18 @@ def test_no_wrong_value_anywhere_in_a_body_gives_a_500(server, reconfigure, rout
                 container = container[parent]
             container[key] = wrong
             reply = server.http.post(route, json=body)
-            assert reply.status_code == 200 or (reply.status_code == 400 and reply.json()["error"]["message"]), body
-    for junk in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"a":' * 65 + b"1" + b"}" * 65, b"[" * 99999):
+            assert reply.status_code == 200 or (
+                reply.status_code == 400 and reply.json()["error"]["message"]
+            ), body
+    for junk in (
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"prompt": "\\ud800"}',
+        b'{"a":' * 65 + b"1" + b"}" * 65,
+        b"[" * 99999,
+    ):
         assert server.http.post(route, content=junk).status_code == 400
 
 
@@ -105,7 +152,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, route, extra):
 
 def test_size_limits(server):
     assert server.http.post(CHAT, content=(b" " * 2**20 for _ in range(65))).status_code == 413
-    assert server.http.post(CHAT, json={"messages": [{"role": "user", "content": "x " * 5_000_000}]}).status_code == 400
+    assert (
+        server.http.post(CHAT, json={"messages": [{"role": "user", "content": "x " * 5_000_000}]}).status_code
+        == 400
+    )
     assert "1 MiB" in server.http.put("/admin/config", content=b" " * 2**21).text
 
 
@@ -113,7 +163,10 @@ def post_and_hold(server, body):
     """A request whose reply nobody reads."""
     data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
-    connection.sendall(b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(data), data))
+    connection.sendall(
+        b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+        % (CHAT.encode(), len(data), data)
+    )
     return connection
 
 
@@ -122,7 +175,9 @@ def test_a_hang_up_stops_the_work_and_a_full_queue_is_a_429(server, reconfigure,
     reconfigure(max_num_sequence=1, max_waiting_requests=1, prefill_chunk_size=1)
     for prompt in ("decoding", "still in prefill " * 900):
         server.http.post("/admin/reset")
-        running = post_and_hold(server, {"messages": [{"role": "user", "content": prompt}], "stream": stream, **ENDLESS})
+        running = post_and_hold(
+            server, {"messages": [{"role": "user", "content": prompt}], "stream": stream, **ENDLESS}
+        )
         until(lambda: server.metrics()["steps"] > 50)
         waiting = post_and_hold(server, {"messages": USER, "stream": stream, **ENDLESS})
         until(lambda: server.metrics()["waiting"] > 16)
@@ -182,7 +237,9 @@ def test_it_listens_before_it_loads_and_drains_before_it_exits(tiny, number):
         server.wait()
         create = server.openai.chat.completions.create
         with post_and_hold(server, {"messages": USER, "ignore_eos": True, "n": 2, "logprobs": True}):
-            short = create(model="m", messages=USER, max_tokens=40, stream=True, extra_body={"ignore_eos": True})
+            short = create(
+                model="m", messages=USER, max_tokens=40, stream=True, extra_body={"ignore_eos": True}
+            )
             server.process.send_signal(number)
             assert [chunk.choices[0].finish_reason for chunk in short][-1] == "length"
             assert (server.process.wait(30), "Traceback" in server.log) == (0, False)

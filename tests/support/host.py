@@ -52,14 +52,18 @@ class Host:
         elif isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int)):
             prompt = TokenData(prompt)
         request_id, config = f"r{next(self._numbers)}", GenerationConfig(**{"temperature": 0, **generation})
-        self.engine.add_request(Request(request_id, prompt if isinstance(prompt, list) else [prompt], config, priority))
+        self.engine.add_request(
+            Request(request_id, prompt if isinstance(prompt, list) else [prompt], config, priority)
+        )
         self.accepted.add(request_id)
         return request_id
 
     def wait(self, request_id, index=0):
         """All of one choice's outputs, merged."""
         with self._changed:
-            assert self._changed.wait_for(lambda: request_id in self.finished, 120), "the request never finished"
+            assert self._changed.wait_for(lambda: request_id in self.finished, 120), (
+                "the request never finished"
+            )
         first, *rest = [output for output in self.outputs[request_id] if output.index == index]
         assert [bool(output.finish_reason) for output in [first, *rest]] == [False] * len(rest) + [True]
         for output in rest:

@@ -18,7 +18,9 @@ REFERENCE = ROOT / "tests/reference"
 TEXT_CASES = json.loads((REFERENCE / "smollm2-135m.json").read_text())["cases"]
 VISION_CASES = json.loads((REFERENCE / "smolvlm-256m.json").read_text())["cases"]
 
-needs_kernels = pytest.mark.skipif(extension() is None, reason="needs the native kernels, for exact bits or for speed")
+needs_kernels = pytest.mark.skipif(
+    extension() is None, reason="needs the native kernels, for exact bits or for speed"
+)
 
 
 def assert_matches(case, token_ids, logprobs, tolerance=0.1):
@@ -33,4 +35,6 @@ def assert_matches(case, token_ids, logprobs, tolerance=0.1):
 def python(script, *arguments, **options):
     """Starts a script in a process of its own."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], text=True, **pipes, **options)
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], text=True, **pipes, **options
+    )

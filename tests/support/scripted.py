@@ -46,7 +46,9 @@ class ScriptedRunner:
         return forked
 
     def truncate(self, cache, length):
-        assert length == len(self.caches[cache]) or (self.traits.trimmable and length < len(self.caches[cache]))
+        assert length == len(self.caches[cache]) or (
+            self.traits.trimmable and length < len(self.caches[cache])
+        )
         del self.caches[cache][length:]
 
     def release(self, cache):
@@ -71,14 +73,18 @@ class ScriptedRunner:
             cache = self.caches[row.cache]
             assert row.start == len(cache)
             cache += row.tokens
-            results.append([Drawn(self.draw(row, cache[: len(cache) - back])) for back in reversed(range(row.draws))])
+            results.append(
+                [Drawn(self.draw(row, cache[: len(cache) - back])) for back in reversed(range(row.draws))]
+            )
         return results
 
     def draw(self, row, context):
         if self.backend.script is None:
             return next_token(self.checkpoint.name, context)
         tokenizer = self.checkpoint.tokenizer
-        wanted = self.backend.script[len(context) - len(row.prompt.token_ids) :][:1] or [tokenizer.eos_token_id]
+        wanted = self.backend.script[len(context) - len(row.prompt.token_ids) :][:1] or [
+            tokenizer.eos_token_id
+        ]
         closers = tokenizer.convert_tokens_to_ids(list('"}]0'))
         allowed = int.from_bytes(row.allowed, "little") if row.allowed is not None else -1
         return next(token for token in [*wanted, *closers, *range(len(tokenizer))] if allowed >> token & 1)
@@ -111,7 +117,9 @@ class ScriptedBackend:
             raise ConfigError("the model missing does not exist")
         tokenizer = vocabulary.sentencepiece() if model == "spm" else BYTE_LEVEL()
         ends = frozenset({tokenizer.eos_token_id})
-        return Checkpoint(model, Path(), vocabulary.VOCAB_SIZE, 8192, {}, ends, tokenizer, tokenizer.chat_template)
+        return Checkpoint(
+            model, Path(), vocabulary.VOCAB_SIZE, 8192, {}, ends, tokenizer, tokenizer.chat_template
+        )
 
     def estimate(self, checkpoint, quantization, *, draft=False):
         return Footprint(WEIGHT_BYTES, 100)

@@ -31,7 +31,9 @@ class Server:
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115 - closed in __exit__
         command = [*launcher, *COMMAND, "serve", "--port", "0", *map(str, flags)]
         environment = os.environ | (environment or {})
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, env=environment)
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, env=environment
+        )
         try:
             until(lambda: self._alive() and re.search(r"listening on .*\n", self.log))
             self.url = "http://127.0.0.1:" + re.search(r"listening on .*:(\d+)", self.log)[1]

@@ -61,9 +61,21 @@ TEXT = {
         "partial_rotary_factor": 0.5,
         "full_attention_interval": 2,
     },
-    "mamba": {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4},
+    "mamba": {
+        "state_size": 8,
+        "conv_kernel": 4,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "time_step_rank": 4,
+    },
 }
-TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 8,
+}
 QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "num_heads": 2}
 VISION = ("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl")
 
@@ -81,8 +93,14 @@ def _vision_parts(kind):
         images = {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 64}}
         return config, tokenizer, images | {"max_image_size": {"longest_edge": 32}}, {"image_seq_len": 4}
     if kind == "gemma3":
-        named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-        tokenizer = byte_level(named.values(), CHATML.replace("IMAGE", "<start_of_image>"), extra_special_tokens=named)
+        named = {
+            "boi_token": "<start_of_image>",
+            "eoi_token": "<end_of_image>",
+            "image_token": "<image_soft_token>",
+        }
+        tokenizer = byte_level(
+            named.values(), CHATML.replace("IMAGE", "<start_of_image>"), extra_special_tokens=named
+        )
         config = {
             "text_config": DENSE | WINDOW | {"model_type": "gemma3_text", "mm_tokens_per_image": 16},
             "vision_config": TOWER | {"model_type": "siglip_vision_model", "image_size": 64},
@@ -91,16 +109,29 @@ def _vision_parts(kind):
         }
         images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 64, "width": 64}}
         return config, tokenizer, images, {"image_seq_length": 16}
-    names = {"vision_start": "vision_start", "image": "image_pad", "vision_end": "vision_end", "video": "video_pad"}
+    names = {
+        "vision_start": "vision_start",
+        "image": "image_pad",
+        "vision_end": "vision_end",
+        "video": "video_pad",
+    }
     tokens = [f"<|{name}|>" for name in names.values()]
     tokenizer = byte_level(tokens, CHATML.replace("IMAGE", "".join(tokens[:3])))
     text = DENSE | {"rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 2]}}
     tower = QWEN_TOWER | {"model_type": kind, "fullatt_block_indexes": [1]}
-    config = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(token) for key, token in zip(names, tokens, strict=True)}
+    config = {
+        f"{key}_token_id": tokenizer.convert_tokens_to_ids(token)
+        for key, token in zip(names, tokens, strict=True)
+    }
     if kind == "qwen3_vl":
         tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
         text = {"text_config": text | {"model_type": "qwen3_vl_text"}}
-    images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 14, "min_pixels": 784, "max_pixels": 50176}
+    images = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "patch_size": 14,
+        "min_pixels": 784,
+        "max_pixels": 50176,
+    }
     return config | text | {"vision_config": tower}, tokenizer, images, {}
 
 
@@ -114,7 +145,9 @@ def build(folder, kind, *, seed=0, quantization=None, **changes):
         (folder / "processor_config.json").write_text(json.dumps(processor))
         module, scratch = mlx_vlm_utils().get_model_and_args(config)[0], copy.deepcopy(config)
         settings = module.ModelConfig.from_dict(scratch)
-        model = module.Model(mlx_vlm_utils().update_module_configs(settings, module, scratch, ["text", "vision"]))
+        model = module.Model(
+            mlx_vlm_utils().update_module_configs(settings, module, scratch, ["text", "vision"])
+        )
     else:
         config, tokenizer = DENSE | TEXT.get(kind, {}) | {"model_type": kind} | changes, byte_level()
         model_class, arguments = mlx_lm_utils()._get_classes(config)
@@ -128,7 +161,9 @@ def build(folder, kind, *, seed=0, quantization=None, **changes):
     if quantization:
         nn.quantize(model, **quantization)
         config["quantization"] = quantization
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"})
+    mx.save_safetensors(
+        str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"}
+    )
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer.save_pretrained(folder)
     return folder
@@ -158,13 +193,18 @@ def text_logprobs(folder, prompt, output):
 def vision_logprobs(folder, messages, images, output):
     """The same from mlx-vlm, with the prompt that its processor makes."""
     with _uncompiled():
-        model, processor = mlx_vlm_utils().load_model(folder), mlx_vlm_utils().load_processor(folder, add_detokenizer=False)
+        model, processor = (
+            mlx_vlm_utils().load_model(folder),
+            mlx_vlm_utils().load_processor(folder, add_detokenizer=False),
+        )
         text = processor.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         inputs = dict(processor(text=[text], images=images, add_special_tokens=False))
         prompt = np.array(inputs.pop("input_ids"))[0].tolist()
         kept = ("pixel_attention_mask", "image_grid_thw")
         extras = {key: mx.array(np.array(value)) for key, value in inputs.items() if key in kept}
-        logits = model(mx.array([prompt + output[:-1]]), mx.array(np.array(inputs["pixel_values"])), **extras).logits
+        logits = model(
+            mx.array([prompt + output[:-1]]), mx.array(np.array(inputs["pixel_values"])), **extras
+        ).logits
         return prompt, _logprobs(logits[0, len(prompt) - 1 :])
 
 

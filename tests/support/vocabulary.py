@@ -23,7 +23,11 @@ def byte_level(extra_tokens=(), template=CHATML, **named_tokens):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|end|>", *extra_tokens])
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|end|>", chat_template=template, **named_tokens
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|end|>",
+        chat_template=template,
+        **named_tokens,
     )
 
 
@@ -31,7 +35,9 @@ def byte_level(extra_tokens=(), template=CHATML, **named_tokens):
 def sentencepiece():
     """Llama 2's kind: a BOS, spaces as U+2581, and bytes for what the vocabulary lacks."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "h", "i", "hi", "▁hi"]
-    model = models.BPE({p: i for i, p in enumerate(pieces)}, [("h", "i"), ("▁", "hi")], unk_token="<unk>", byte_fallback=True)
+    model = models.BPE(
+        {p: i for i, p in enumerate(pieces)}, [("h", "i"), ("▁", "hi")], unk_token="<unk>", byte_fallback=True
+    )
     backend = Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Sequence(
@@ -40,4 +46,6 @@ def sentencepiece():
     backend.add_special_tokens(["<unk>", "<s>", "</s>"])
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )

@@ -28,13 +28,22 @@ def test_a_file_reads_as_the_clean_one(tmp_path, saved):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"model": "m",\n"max_num_sequences": 4}', "line 2: max_num_sequences .* did you mean 'max_num_sequence'"),
+        (
+            '{"model": "m",\n"max_num_sequences": 4}',
+            "line 2: max_num_sequences .* did you mean 'max_num_sequence'",
+        ),
         ('{"model": "m",\n"model": "n"}', "line 2: duplicate key 'model', also on line 1"),
         ('{"model": "m", "generation": {\n"seed": 1, "se\\u0065d": 2}}', "duplicate key 'seed'"),
-        ('{"model": "m",\n\n"num_threads": "4"}', "line 3: num_threads must be a whole number .* remove the quotes"),
+        (
+            '{"model": "m",\n\n"num_threads": "4"}',
+            "line 3: num_threads must be a whole number .* remove the quotes",
+        ),
         ('{"model": "m", "num_threads": true}', "num_threads must be"),
         ('{"model": "m", "num_threads": 2.5}', "num_threads must be"),
-        ('{"model": "m", "generation": {\n"temprature": 1}}', "line 2: generation.temprature .* 'temperature'"),
+        (
+            '{"model": "m", "generation": {\n"temprature": 1}}',
+            "line 2: generation.temprature .* 'temperature'",
+        ),
         ('{"model": "m", "gpu_memory_utilization": NaN}', "line 1, column 42"),
         ('{"model": "m", "mode": "Local"}', "did you mean 'local'"),
         ('{"model": "m", "speculative_mode": "eagle"}', "'eagle' is not supported"),

@@ -30,9 +30,15 @@ def test_transparency_is_white(mode):
     assert (seen.getpixel((0, 0)), seen.getpixel((3, 3))) == ((0, 0, 0), (255, 255, 255))
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("P", "GIF"), ("L", "PNG"), ("CMYK", "JPEG"), ("RGB", "WEBP"), ("I;16", "PNG")])
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("P", "GIF"), ("L", "PNG"), ("CMYK", "JPEG"), ("RGB", "WEBP"), ("I;16", "PNG")]
+)
 def test_grey_is_grey_in_every_mode(mode, kind):
-    image = Image.new(mode, (8, 8), 102 * 257) if mode == "I;16" else Image.new("RGB", (8, 8), (102,) * 3).convert(mode)
+    image = (
+        Image.new(mode, (8, 8), 102 * 257)
+        if mode == "I;16"
+        else Image.new("RGB", (8, 8), (102,) * 3).convert(mode)
+    )
     url = "data:image/x;base64," + base64.b64encode(saved(image, kind)).decode().rstrip("=")
     assert decode_image(url).getpixel((4, 4)) == pytest.approx((102,) * 3, abs=3)
 

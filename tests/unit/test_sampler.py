@@ -38,7 +38,10 @@ def test_frequencies(native, settings, weights):
     sampling, count = Sampling(**{"temperature": 1, **settings}), 3000
     rows = [Row(0, position, [0], 1, Prompt([0]), sampling) for position in range(count)]
     drawn = sample(mx.array(np.tile(np.log(PROBABILITIES), (count, 1))), rows, native=native)
-    shares, expected = np.bincount([each.token for each in drawn], minlength=5) / count, np.divide(weights, sum(weights))
+    shares, expected = (
+        np.bincount([each.token for each in drawn], minlength=5) / count,
+        np.divide(weights, sum(weights)),
+    )
     assert np.abs(shares - expected).max() < 0.03
     assert not shares[expected == 0].any()
 

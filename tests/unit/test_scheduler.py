@@ -48,7 +48,9 @@ def tickets(draw):
 def test_every_plan_keeps_its_limits_and_every_ticket_finishes(data, queue, hybrid, whole):
     wanted = {each: data.draw(st.integers(1, 30)) for each in queue}
     least_kv = max(each.length + count for each, count in wanted.items())
-    sizes = [data.draw(st.integers(*bounds)) for bounds in ((1, 5), (1, 80), (least_kv, 2 * least_kv), (0, 50))]
+    sizes = [
+        data.draw(st.integers(*bounds)) for bounds in ((1, 5), (1, 80), (least_kv, 2 * least_kv), (0, 50))
+    ]
     limits, hit = Limits(*sizes, hybrid, whole), data.draw(st.integers(0, 100))
 
     def reuse(each):
@@ -67,7 +69,11 @@ def test_every_plan_keeps_its_limits_and_every_ticket_finishes(data, queue, hybr
             assert each.computed < end <= each.length
             assert one_image or end - each.computed <= (limits.request_tokens or sys.maxsize)
             assert not whole or not (each.image_around(each.computed) or each.image_around(end))
-        waited = {each: 0 if each in [*plan.decodes, *dict(plan.prefills)] else waited.get(each, 0) + 1 for each in scheduler.running if each.decoding}
+        waited = {
+            each: 0 if each in [*plan.decodes, *dict(plan.prefills)] else waited.get(each, 0) + 1
+            for each in scheduler.running
+            if each.decoding
+        }
         assert max(waited.values(), default=0) <= (0 if hybrid else 1)
     assert all(each.length - each.prompt_length == count for each, count in wanted.items())
 
@@ -107,5 +113,7 @@ def test_priority_orders_admission_without_starving():
 
 def test_the_least_urgent_is_preempted():
     urgent, patient = ticket(10, priority=0), ticket(10, priority=1)
-    victims = {each for _, plan in simulate(Limits(2, 64, 40), {patient: 25, urgent: 25}) for each in plan.preempted}
+    victims = {
+        each for _, plan in simulate(Limits(2, 64, 40), {patient: 25, urgent: 25}) for each in plan.preempted
+    }
     assert victims == {patient}

@@ -39,7 +39,10 @@ def by_replacing_the_folder(path):
     path.write_text("new")
 
 
-@pytest.mark.parametrize("save", [by_rename, by_truncate_then_write, by_symlink_swap, by_delete_and_restore, by_replacing_the_folder])
+@pytest.mark.parametrize(
+    "save",
+    [by_rename, by_truncate_then_write, by_symlink_swap, by_delete_and_restore, by_replacing_the_folder],
+)
 def test_a_save_is_one_event_with_the_final_content(tmp_path, save):
     path, seen = tmp_path / "etc/config.json", queue.SimpleQueue()
     (tmp_path / "etc/first").mkdir(parents=True)

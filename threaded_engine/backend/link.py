@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import mlx.core as mx
@@ -23,8 +24,11 @@ class RankLost(BaseException):
 
 
 class Link:
-    def __init__(self, on_lost: Callable[[str], None]) -> None:
-        self.group = mx.distributed.init(strict=True)
+    """`crowded` says that this host has more ranks than cores."""
+
+    def __init__(self, on_lost: Callable[[str], None], *, crowded: bool) -> None:
+        with ThreadPoolExecutor(1) as starter:
+            self.group = starter.submit(_join_group, crowded).result()
         self.rank, self.size = self.group.rank(), self.group.size()
         self.lost = False
         self._on_lost = on_lost
@@ -86,6 +90,14 @@ class Link:
 
     def close(self) -> None:
         self._closed.set()
+
+
+def _join_group(crowded: bool) -> Any:
+    """MLX's socket threads spin while they wait, and would keep a core from the very rank that they
+    wait for. On Linux they inherit the priority of the thread that starts them."""
+    if crowded and sys.platform == "linux":
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+    return mx.distributed.init(strict=True)
 
 
 def _exit_at_once() -> None:

@@ -44,6 +44,7 @@ class RankBackend(LocalBackend):
     def __init__(self, hosts: list[str]) -> None:
         super().__init__()
         self._rank, self._hosts = int(os.environ["MLX_RANK"]), hosts
+        self._sharers = hosts.count(hosts[self._rank])  # ranks on this host
         self._link: Link
         self._queued: list[list[Any]] = []  # orders that go out with the next one that needs an answer
         self._runners: dict[int, MlxRunner] = {}
@@ -55,7 +56,7 @@ class RankBackend(LocalBackend):
 
     def machine(self) -> Machine:
         """Ranks on one host share its memory and its cores."""
-        whole, sharers = super().machine(), self._hosts.count(self._hosts[self._rank])
+        whole, sharers = super().machine(), self._sharers
         cores = max(1, whole.cores // sharers)
         return Machine(whole.memory_bytes // sharers, cores, whole.gpu, len(self._hosts))
 
@@ -72,7 +73,7 @@ class RankBackend(LocalBackend):
 
     def claim(self, on_lost: Callable[[str], None]) -> None:
         super().claim(on_lost)
-        self._link = Link(on_lost)
+        self._link = Link(on_lost, crowded=self._sharers > super().machine().cores)
 
     # Rank 0
 

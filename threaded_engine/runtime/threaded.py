@@ -202,7 +202,7 @@ class ThreadedEngineImpl(ThreadedEngine):
             raise EngineError(f"cannot {command} on the owner thread, which would wait for itself")
         if self._backend.is_follower():
             # Every rank runs the same program, and only rank 0 may go on with it.
-            self._main.ended.wait()
+            self._join(self._main)
             raise SystemExit(self._mailbox.status.failure)
 
     @contextlib.contextmanager

@@ -8,6 +8,8 @@ import mlx.nn as nn
 
 from . import extension, slicing
 
+_FEW_VALUES = 1 << 15
+
 
 class PackedLinear(nn.Module):
     def __init__(self, matrix: Any) -> None:
@@ -50,7 +52,11 @@ class PackedSummedLinear(PackedLinear):
         self.group, self.shift = group, bias
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = mx.distributed.all_sum(super().__call__(x), group=self.group)
+        y = super().__call__(x)
+        if y.size <= _FEW_VALUES:  # on a ring, gathering takes half the hops of summing
+            y = mx.distributed.all_gather(y[None], group=self.group).sum(axis=0)
+        else:
+            y = mx.distributed.all_sum(y, group=self.group)
         return y if self.shift is None else y + self.shift
 
 

@@ -13,6 +13,16 @@ from ..fields import Fields
 
 Place = tuple[int, int]  # the prompt's index and the choice's
 
+# vllm-router writes these into every request that it forwards.
+_ADDED_BY_ROUTER = {
+    "no_stop_trim": False,
+    "skip_special_tokens": True,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
+    "include_reasoning": True,
+    "return_hidden_states": False,
+}
+
 
 class ChoicesExchange(Exchange):
     id_prefix: str
@@ -30,6 +40,8 @@ class ChoicesExchange(Exchange):
             body.refuse("stop", "must be a string or a list of strings, none of them empty")
         self.choices_per_prompt = 1 if self.choices_per_prompt is None else self.choices_per_prompt
         self.job.generation |= {"n": self.choices_per_prompt, "stop_strs": stop or None}
+        for key, default in _ADDED_BY_ROUTER.items():
+            body.one_of(key, default)
         options = body.child("stream_options")
         self._include_usage = options.take("include_usage", bool)
         options.let_pass("include_obfuscation")

@@ -135,7 +135,7 @@ class ModelResponse(Exchange):
     def _cut_short(self) -> bool:
         return bool(self._latest and self._latest.finish_reason == "length")
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _part(self, block: Block) -> Json:

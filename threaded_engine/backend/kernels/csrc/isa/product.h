@@ -68,7 +68,8 @@ void multiply_as(const Panels& w, const std::byte* operands, long rows, long fir
   const long turns = w.panel_bytes / Weights::kTurnBytes;
   for (long p = first; p < end; p++, y += kWidth) {
     const std::byte* panel = w.data + p * w.panel_bytes;
-    Target to{y, y_stride, lesser(kWidth, w.outputs - p * kWidth), w.bias ? w.bias + p * kWidth : nullptr, add};
+    Target to{y, y_stride, lesser(kWidth, w.outputs - p * kWidth), w.bias ? w.bias + p * kWidth : nullptr,
+              add};
     // Several tiles each fetch a share of the next panel, so memory works while they compute.
     Prefetcher ahead{panel + (tiles == 1 ? kStreamingLead : w.panel_bytes), share};
     for (long r = 0; r < rows; r += tile_rows, ahead.next += share * turns) {

@@ -127,7 +127,8 @@ template <int Bits, class Dot> struct QuantizedWeights {
       TE_UNROLL for (int v = 0; v < kVectors; v++) {
         Words word = load<Words>(words + v * sizeof(Words));
         // The upper byte of a 16-bit lane needs no mask.
-        codes[v] = Bits * field == 8 && Bits == 8 ? (Words)((Shorts)word >> 8) : word >> (Bits * field) & kFieldMask;
+        codes[v] =
+            Bits * field == 8 && Bits == 8 ? (Words)((Shorts)word >> 8) : word >> (Bits * field) & kFieldMask;
       }
       TE_UNROLL for (int r = 0; r < Rows; r++) {
         Words inputs = splat_word(load<uint32_t>(x + r * stride + 4 * field));

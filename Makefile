@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find threaded_engine -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint check-install
+
+demo: $(VENV)/installed
+	$(BIN)/threaded-engine generate "What is the capital of France, and what is it known for?" --temperature 0 --max-tokens 100
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs from an sdist's wheel, from a git URL and with no compiler, each in a fresh environment.
+check-install: $(VENV)/installed
+	$(BIN)/python tests/check_install.py
+
+$(VENV)/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

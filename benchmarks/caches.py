@@ -1,0 +1,86 @@
+"""Time to first token with images and with the prefix cache, and the cost of a long queue.
+
+With --stock it also times mlx-vlm on the same image, which takes over a minute on a Linux CPU.
+"""
+
+import asyncio
+import random
+import sys
+import time
+from pathlib import Path
+
+from measuring import GREEDY, SMALL, VISION, seconds, streams, user
+from PIL import Image
+
+from threaded_engine import AsyncEngine, Engine, TokenData
+
+IMAGE = Path(__file__).parents[1] / "tests/reference/red-ellipse.png"
+QUESTION = "What colour is the shape?"
+
+
+def images() -> float:
+    def ask(question: str) -> float:
+        content = [{"type": "image", "image": IMAGE}, {"type": "text", "text": question}]
+        return seconds(lambda: engine.generate(user(content), max_tokens=1))
+
+    with Engine(VISION, image_processor={"do_image_splitting": False}) as engine:
+        first, second = ask(QUESTION), ask("Is it round?")
+        print(
+            f"an untiled image: {first:.2f} s; a second question on it: {second:.3f} s ({first / second:.0f}x sooner)"
+        )
+        for name, settings in (("untiled", {"do_image_splitting": False}), ("13 tiles", {})):
+            engine.reload({"model": VISION, "image_processor": settings})
+            engine.reset()
+            with streams(engine, 1) as gaps:
+                took = ask(QUESTION)
+            print(
+                f"{name}, beside a stream: {took:.1f} s, longest gap between its tokens {1000 * max(gaps):.0f} ms"
+            )
+    return first
+
+
+def stock_image() -> float:
+    import mlx_vlm
+
+    model, processor = mlx_vlm.load(VISION)
+    processor.image_processor.do_image_splitting = False
+    prompt = mlx_vlm.apply_chat_template(processor, model.config, QUESTION, num_images=1)
+    return seconds(lambda: mlx_vlm.generate(model, processor, prompt, [Image.open(IMAGE)], max_tokens=1))
+
+
+def second_turn() -> None:
+    with Engine(SMALL) as engine:
+        messages = user(" ".join(f"Crate {n} holds {n * 7 % 23} bolts." for n in range(62)))
+        first = seconds(lambda: engine.generate(messages, max_tokens=1))
+        answer = engine.generate(messages, max_tokens=24, temperature=0)
+        messages += [{"role": "assistant", "content": answer.output_text}, *user("And crate 3?")]
+        second = seconds(lambda: engine.generate(messages, max_tokens=1))
+    print(
+        f"a chat of {answer.prompt_tokens} tokens: {first:.2f} s; its second turn: {second:.3f} s ({first / second:.0f}x sooner)"
+    )
+
+
+async def long_queue() -> None:
+    rng = random.Random(0)
+    async with AsyncEngine(SMALL, max_num_sequence=4, speculative_mode="disable") as engine:
+        for waiting in (400, 4000, 400, 4000):
+            prompts = [
+                [TokenData([rng.randrange(100, 20000) for _ in range(16)])] for _ in range(4 + waiting)
+            ]
+            outputs = await engine.submit(prompts, **GREEDY)
+            await asyncio.sleep(1)
+            began, before = time.perf_counter(), (await engine.metrics())["steps"]
+            await asyncio.sleep(2)
+            steps = (await engine.metrics())["steps"] - before
+            print(f"a step with {waiting} waiting: {1000 * (time.perf_counter() - began) / steps:.1f} ms")
+            await outputs.aclose()
+            await engine.reset()
+
+
+if __name__ == "__main__":
+    ours = images()
+    second_turn()
+    asyncio.run(long_queue())
+    if "--stock" in sys.argv:
+        theirs = stock_image()
+        print(f"the untiled image on stock mlx-vlm: {theirs:.0f} s ({theirs / ours:.0f}x later)")

@@ -1,0 +1,189 @@
+"""The contenders of race.py. Each yields `generate(prompts, new_tokens)`."""
+
+import ctypes
+import json
+import os
+import queue
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+Generate = Callable[[list[list[int]], int], None]
+THREADS = len(os.sched_getaffinity(0))
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "threaded-engine-race"
+
+
+@contextmanager
+def engine(model: str, weights: str) -> Iterator[Generate]:
+    from threaded_engine import GenerationConfig, Request, ThreadedEngine, TokenData
+
+    inbox: queue.SimpleQueue = queue.SimpleQueue()
+    core = ThreadedEngine.create()
+    core.init("cpu", inbox.put)
+    loops = [
+        threading.Thread(target=loop)
+        for loop in (core.run_background_loop, core.run_background_stream_back_loop)
+    ]
+    for loop in loops:
+        loop.start()
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> None:
+        config = GenerationConfig(max_tokens=new_tokens, temperature=0, ignore_eos=True)
+        for prompt in prompts:
+            core.add_request(Request(uuid.uuid4().hex, [TokenData(prompt)], config))
+        unfinished, tokens = len(prompts), 0
+        while unfinished:
+            for output in inbox.get(timeout=600):
+                unfinished -= output.finished
+                tokens += len(output.new_token_ids)
+        if tokens != len(prompts) * new_tokens:
+            raise RuntimeError(f"asked for {len(prompts) * new_tokens} tokens, got {tokens}")
+
+    try:
+        core.reload(
+            json.dumps(
+                {
+                    "model": model,
+                    "max_num_sequence": 8,
+                    "num_threads": THREADS,
+                    "quantization": None if weights == "bf16" else weights,
+                    "prefix_cache_mode": "disable",
+                    "speculative_mode": "disable",
+                }
+            )
+        )
+        yield generate
+    finally:
+        core.exit_background_loop()
+        for loop in loops:
+            loop.join()
+
+
+@contextmanager
+def stock_mlx_lm(model: str, weights: str) -> Iterator[Generate]:
+    import mlx.core as mx
+    import mlx.nn as nn
+    from mlx_lm import load
+    from mlx_lm.models.cache import make_prompt_cache
+
+    network, _ = load(model)
+    if weights != "bf16":
+        nn.quantize(network, group_size=64, bits=int(weights[1]))
+    mx.eval(network.parameters())
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> None:
+        cache, tokens = make_prompt_cache(network), mx.array(prompts)
+        network(tokens[:, :-1], cache=cache)
+        mx.eval([layer.state for layer in cache])
+        tokens = tokens[:, -1:]
+        for _ in range(new_tokens):
+            tokens = network(tokens, cache=cache).argmax(-1)
+            mx.async_eval(tokens)
+        mx.eval(tokens)
+
+    yield generate
+
+
+@contextmanager
+def llama_cpp_native(model: str, weights: str) -> Iterator[Generate]:
+    import llama_cpp as lc
+
+    quiet = lc.llama_log_callback(lambda level, text, data: None)
+    lc.llama_log_set(quiet, None)
+    lc.llama_backend_init()
+    network = lc.llama_model_load_from_file(bytes(gguf_file(model, weights)), lc.llama_model_default_params())
+    settings = lc.llama_context_default_params()
+    settings.n_seq_max, settings.n_ctx, settings.n_batch = 8, 8 * 2304, 2048
+    settings.n_threads = settings.n_threads_batch = THREADS
+    context = lc.llama_init_from_model(network, settings)
+    batch = lc.llama_batch_init(2048, 0, 1)
+
+    def forward(rows: list[tuple[int, int, int, bool]]) -> None:
+        batch.n_tokens = len(rows)
+        for i, (sequence, position, token, wants_logits) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wants_logits
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+        if lc.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+        lc.llama_synchronize(context)
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> None:
+        lc.llama_memory_clear(lc.llama_get_memory(context), False)
+        forward(
+            [
+                (s, i, token, i == len(prompt) - 1)
+                for s, prompt in enumerate(prompts)
+                for i, token in enumerate(prompt)
+            ]
+        )
+        for step in range(new_tokens - 1):
+            forward([(s, len(prompt) + step, prompt[0], True) for s, prompt in enumerate(prompts)])
+
+    try:
+        yield generate
+    finally:
+        lc.llama_free(context)
+        lc.llama_log_set(lc.llama_log_callback(), None)
+
+
+def gguf_file(model: str, weights: str) -> Path:
+    """The model's weights in llama.cpp's format, made by its own quantiser and cached."""
+    import llama_cpp as lc
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    target = CACHE / f"{Path(model).name}-{weights}.gguf"
+    if not target.exists():
+        full, partial = target.with_suffix(".f32"), target.with_suffix(".partial")
+        write_float_gguf(model, full)
+        settings = lc.llama_model_quantize_default_params()
+        settings.ftype = {
+            "bf16": lc.LLAMA_FTYPE_MOSTLY_BF16,
+            "q8": lc.LLAMA_FTYPE_MOSTLY_Q8_0,
+            "q4": lc.LLAMA_FTYPE_MOSTLY_Q4_0,
+        }[weights]
+        if lc.llama_model_quantize(bytes(full), bytes(partial), ctypes.byref(settings)):
+            raise RuntimeError("llama_model_quantize failed")
+        full.unlink()
+        partial.rename(target)
+    return target
+
+
+def write_float_gguf(model: str, path: Path) -> None:
+    """Convert a Llama-architecture checkpoint. The race feeds token ids, so no vocabulary."""
+    import gguf
+    import mlx.core as mx
+    import numpy as np
+    from huggingface_hub import snapshot_download
+
+    folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    config = json.loads((folder / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // heads["q_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for shard in sorted(folder.glob("*.safetensors")):
+        for name, tensor in mx.load(str(shard)).items():
+            array = np.array(tensor.astype(mx.float32))
+            if count := heads.get(name.split(".")[-2]):
+                # llama.cpp rotates adjacent pairs; the checkpoint rotates halves.
+                array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+BY_NAME = {"engine": engine, "mlx-lm": stock_mlx_lm, "llama.cpp": llama_cpp_native}
