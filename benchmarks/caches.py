@@ -25,17 +25,13 @@ def images() -> float:
 
     with Engine(VISION, image_processor={"do_image_splitting": False}) as engine:
         first, second = ask(QUESTION), ask("Is it round?")
-        print(
-            f"an untiled image: {first:.2f} s; a second question on it: {second:.3f} s ({first / second:.0f}x sooner)"
-        )
+        print(f"an untiled image: {first:.2f} s; asked about again: {second:.3f} s ({first / second:.0f}x)")
         for name, settings in (("untiled", {"do_image_splitting": False}), ("13 tiles", {})):
             engine.reload({"model": VISION, "image_processor": settings})
             engine.reset()
             with streams(engine, 1) as gaps:
                 took = ask(QUESTION)
-            print(
-                f"{name}, beside a stream: {took:.1f} s, longest gap between its tokens {1000 * max(gaps):.0f} ms"
-            )
+            print(f"{name}, beside a stream: {took:.1f} s, its longest gap {1000 * max(gaps):.0f} ms")
     return first
 
 
@@ -50,13 +46,13 @@ def stock_image() -> float:
 
 def second_turn() -> None:
     with Engine(SMALL) as engine:
-        messages = user(" ".join(f"Crate {n} holds {n * 7 % 23} bolts." for n in range(62)))
+        messages = user(" ".join(f"Crate {n} holds {n * 7 % 23} bolts." for n in range(65)))
         first = seconds(lambda: engine.generate(messages, max_tokens=1))
         answer = engine.generate(messages, max_tokens=24, temperature=0)
         messages += [{"role": "assistant", "content": answer.output_text}, *user("And crate 3?")]
         second = seconds(lambda: engine.generate(messages, max_tokens=1))
     print(
-        f"a chat of {answer.prompt_tokens} tokens: {first:.2f} s; its second turn: {second:.3f} s ({first / second:.0f}x sooner)"
+        f"{answer.prompt_tokens}-token chat: {first:.2f} s; next turn: {second:.3f} s ({first / second:.0f}x)"
     )
 
 

@@ -19,9 +19,7 @@ def main() -> None:
     with Engine(SMALL) as engine:
         engine.generate("Hello", max_tokens=8, **GREEDY)
         loaded = resident_mb()
-        print(
-            f"loaded: {(loaded - baseline) / weights_mb:.2f}x the weight file above MLX, mlx-lm and a tokenizer"
-        )
+        print(f"loaded: {(loaded - baseline) / weights_mb:.2f}x the weight file above mlx-lm and a tokenizer")
         engine.reload({"model": SMALL, "idle_unload_seconds": 0.1})
         time.sleep(0.5)
         print(f"asleep: {(loaded - resident_mb()) / weights_mb:.0%} of the weights' memory is back")
@@ -36,16 +34,12 @@ def main() -> None:
                         lambda turn=turn: engine.reload({"model": SMALL, "prefill_chunk_size": 64 + turn})
                     )
                 )
-            print(
-                f"settings reload: median {1000 * statistics.median(times):.1f} ms, longest {1000 * max(times):.1f} ms; "
-                f"a step: median {1000 * statistics.median(gaps):.1f} ms, longest {1000 * max(gaps):.1f} ms"
-            )
+            for name, each in (("a settings reload", times), ("a step", gaps)):
+                print(f"{name}: median {1000 * statistics.median(each):.1f} ms, most {1000 * max(each):.1f}")
             gaps.clear()
             swap = seconds(lambda: engine.reload(MEDIUM))
             time.sleep(0.3)
-        print(
-            f"swap to 360M under four streams: {swap:.1f} s, longest gap between tokens {1000 * max(gaps):.0f} ms"
-        )
+        print(f"swap to 360M under four streams: {swap:.1f} s, longest gap {1000 * max(gaps):.0f} ms")
 
         sizes = []
         for turn in range(20):

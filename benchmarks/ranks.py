@@ -52,7 +52,7 @@ def main() -> None:
         time.sleep(10)
         for rank, (resident, cpu) in enumerate(engine.debug_call_func_on_all_worker("usage")):
             print(
-                f"rank {rank}: {resident / 1e6:.0f} MB resident, {(cpu - before[rank][1]) / 10:.1%} CPU when idle"
+                f"rank {rank}: {resident / 1e6:.0f} MB resident, {(cpu - before[rank][1]) / 10:.1%} idle CPU"
             )
 
 

@@ -33,7 +33,7 @@ def agreement(engine: Engine) -> float:
 def main() -> None:
     for weights in (None, "q8", "q4"):
         with Engine(SMALL, quantization=weights, speculative_mode="disable") as engine:
-            line = f"{weights or 'bf16':5} picks the reference's token {agreement(engine):.1%} of the time; sampling costs"
+            line = f"{weights or 'bf16':5} agrees with the reference {agreement(engine):.1%}; sampling costs"
             for streams in (1, 8):
                 sampled = functools.partial(run, engine, streams, temperature=0.8, top_p=0.95)
                 greedy = functools.partial(run, engine, streams, temperature=0)

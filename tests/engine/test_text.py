@@ -205,7 +205,8 @@ def test_history_reaches_a_template_as_objects_or_as_text(scripted):
         piece in text for piece in ("system\nYou can call", '"news"', CALL, "user\n<tool_response>\nrain")
     )
     assert "news" not in prompt_text(scripted, ChatData(messages, tools=TOOLS, tool_choice="none"))
-    native = "{# <tool_call> tool_call.name #}{{ tools | length }} {{ messages[0].tool_calls[0].function.arguments.city }}"
+    native = "{# <tool_call> tool_call.name #}{{ tools | length }} "
+    native += "{{ messages[0].tool_calls[0].function.arguments.city }}"
     assert (
         prompt_text(scripted.reload("a", chat_template=native), ChatData(messages, tools=TOOLS)) == "2 Oslo"
     )

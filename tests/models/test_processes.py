@@ -63,7 +63,8 @@ def test_no_compiler_is_needed_at_run_time_and_a_missing_extension_warns_once(ti
         from threaded_engine import Engine
         for _ in range(2):
             with Engine(sys.argv[1], device="cpu") as engine:
-                print(engine.metrics()["kernels"], engine.generate("a", max_tokens=2, ignore_eos=True).completion_tokens)
+                output = engine.generate("a", max_tokens=2, ignore_eos=True)
+                print(engine.metrics()["kernels"], output.completion_tokens)
     """
     environment = {key: value for key, value in os.environ.items() if key != "THREADED_ENGINE_ISA"} | {
         "PATH": ""
@@ -114,7 +115,8 @@ def test_memory_is_level_after_many_aborts_and_a_long_generation(tiny):
             done.clear()
             for number in range(count):
                 prompt = TokenData([rng.randrange(256) for _ in range(rng.randint(1, 100))])
-                engine.add_request(Request(str(number), [prompt], GenerationConfig(max_tokens=max_tokens, ignore_eos=True)))
+                config = GenerationConfig(max_tokens=max_tokens, ignore_eos=True)
+                engine.add_request(Request(str(number), [prompt], config))
                 time.sleep(rng.random() / 1000)
                 if count > 1:
                     engine.abort_request(str(rng.randint(max(0, number - 5), number)))

@@ -12,7 +12,9 @@ HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "threaded_engine/backend/kernels/csrc"
 COMMON = [SOURCES / f"{name}.cpp" for name in ("attention", "dispatch", "matrix", "pool", "products")]
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these emulate other CPUs on x86-64")
+pytestmark = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="these emulate on x86-64 Linux"
+)
 
 
 def build(compiler, folder, tables, flags):

@@ -80,7 +80,9 @@ def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny
     mx.save_safetensors(str(damaged / "model.safetensors"), {name: w * mx.nan for name, w in weights.items()})
     assert "ConfigError: cannot load" in evaluate(leader, f"engine.reload({str(damaged)!r})")
     assert "would work: 1, 5" in evaluate(leader, f"engine.reload({MEDIUM!r})")
-    assert "has 3 rank" in evaluate(leader, f"engine.reload({dict(model=SMALL, tensor_parallel_shards=2)})")
+    assert "has 3 rank" in evaluate(
+        leader, f"engine.reload(EngineConfig({SMALL!r}, tensor_parallel_shards=2))"
+    )
     assert evaluate(leader, "next(engine.stream('Once', ignore_eos=True)).completion_tokens") >= 1
     assert evaluate(leader, f"ask([{TEXT_CASES[0]['messages']}], 2)")[0][0] == TEXT_CASES[0]["token_ids"][:2]
 

@@ -34,16 +34,14 @@ BODIES = {
         "chat_template_kwargs": {"a": 1},
         "logit_bias": {"5": 1},
         "reasoning_effort": "low",
-
-            "model": "m",
-            "max_tokens": 1,
-            "n": 1,
-            "stop": ["x"],
-            "seed": 1,
-            "top_p": 1,
-            "top_logprobs": 1,
-            "priority": 0
-        ,
+        "model": "m",
+        "max_tokens": 1,
+        "n": 1,
+        "stop": ["x"],
+        "seed": 1,
+        "top_p": 1,
+        "top_logprobs": 1,
+        "priority": 0,
     },
     "/v1/completions": {
         "prompt": [[1, 2]],
@@ -61,13 +59,11 @@ BODIES = {
         ],
         "tools": [{"type": "function", **FUNCTION}],
         "text": {"format": {"type": "json_schema", "schema": {}}},
-
-            "tool_choice": "auto",
-            "include": [],
-            "reasoning": {"effort": "low"},
-            "metadata": {},
-            "max_output_tokens": 1
-        ,
+        "tool_choice": "auto",
+        "include": [],
+        "reasoning": {"effort": "low"},
+        "metadata": {},
+        "max_output_tokens": 1,
     },
     "/v1/messages": {
         "messages": [
@@ -79,12 +75,10 @@ BODIES = {
         ],
         "tools": [{"name": "f", "input_schema": {"type": "object"}}],
         "thinking": {"type": "enabled", "budget_tokens": 1},
-
-            "system": USER[0]["content"],
-            "tool_choice": {"type": "tool", "name": "f"},
-            "stop_sequences": ["x"],
-            "max_tokens": 1
-        ,
+        "system": USER[0]["content"],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "stop_sequences": ["x"],
+        "max_tokens": 1,
     },
     "/tokenize": {"messages": USER},
 }

@@ -26,7 +26,7 @@ class Host:
         self.engine, self.hook = engine, None
         self.outputs, self.accepted, self.finished, self.violations = defaultdict(list), set(), set(), []
         self._changed, self._numbers = threading.Condition(), itertools.count()
-        engine.init("cpu", self._record, trace)
+        engine.init("auto", self._record, trace)
         engine.start()
 
     def _record(self, outputs):

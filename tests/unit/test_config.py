@@ -6,7 +6,12 @@ import pytest
 from support.real_models import REFERENCE, ROOT
 from threaded_engine import ConfigError, EngineConfig, GenerationConfig, RequestError
 
-CLEAN = '{\n  "model": "org/caf\u00e9",\n  "max_num_sequence": 4,\n  "generation": {"stop_strs": ["//", ",]"]}\n}\n'
+CLEAN = """{
+  "model": "org/caf\u00e9",
+  "max_num_sequence": 4,
+  "generation": {"stop_strs": ["//", ",]"]}
+}
+"""
 
 
 @pytest.mark.parametrize(

@@ -32,16 +32,19 @@ def probe(network: Network, vocab_size: int) -> Sliced[tuple[Forward, Traits]]:
     single = GeneralForward(network, "single")
     seen, following = ([[token % vocab_size for token in run] for run in runs] for runs in (_SEEN, _NEXT))
     slots = [Slot(single.new_cache()) for _ in seen]
-    _logits(single, slots, seen, wanted=False)
-    yield
-    expected = _logits(single, _copies(single, slots), following)
+    answers = []
+    for slot, first, second in zip(slots, seen, following, strict=True):
+        _logits(single, [slot], [first], wanted=False)
+        yield
+        answers.append(_logits(single, _copies(single, [slot]), [second]))
+        yield
+    expected = mx.concatenate(answers)
     if not mx.isfinite(expected).all().item():
         raise EngineError("its logits are not finite numbers, so its weights are damaged")
     if expected.shape[-1] < vocab_size:
         raise EngineError(
             f"it makes {expected.shape[-1]} logits, but config.json gives vocab_size {vocab_size}"
         )
-    yield
 
     kinds = {kind(cache) for cache in leaves(slots[0].cache)}
     footprint = Footprint(weights.weight_bytes(network.model), *_cache_costs(slots[0]))
@@ -68,6 +71,7 @@ def probe(network: Network, vocab_size: int) -> Sliced[tuple[Forward, Traits]]:
         fused = FusedForward(*parts)
         slots = [Slot(fused.new_cache()) for _ in seen]
         _logits(fused, slots, seen, wanted=False)
+        yield
         # It runs the same kernels in the same order, so any difference is a difference in the model.
         if _agrees(fused, slots, following, expected, 1e-6):
             return fused, Traits(

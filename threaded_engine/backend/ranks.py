@@ -167,7 +167,7 @@ class RankBackend(LocalBackend):
 
     def _do_step(self, number: int, rows: list[list[Any]]) -> None:
         with self._link.watched():
-            self._runners[number].logits(
+            self._runners[number].advance(
                 [Row(c, start, tokens, draws, _NO_PROMPT) for c, start, tokens, draws in rows]
             )
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -69,12 +70,16 @@ class MlxRunner:
     def forget_images(self) -> None:
         self._encoder.cache.clear()
 
-    def logits(self, rows: Sequence[Row]) -> mx.array | None:
-        """Runs the rows through the model. None if no row draws."""
+    def advance(self, rows: Sequence[Row]) -> None:
+        """Run the rows through the model, and draw nothing."""
+        mx.eval(self._launch(rows))
+
+    def _launch(self, rows: Sequence[Row]) -> tuple[mx.array | None, Any]:
+        """The logits, if any row draws, and the rest of the work. Neither is done yet."""
         pieces = [Piece.whole(self._slot(row.cache), row) for row in rows]
         assert all(piece.start == piece.slot.length for piece in pieces)
         logits, rest = self._forward(pieces)
-        mx.eval(logits, rest)
+        mx.async_eval(logits, rest)
         for slot, row, _, end, _ in pieces:
             slot.length = end
             for span in row.prompt.images:
@@ -82,11 +87,12 @@ class MlxRunner:
                     slot.images.pop(span.start, None)
         if logits is not None and logits.shape[-1] > self._vocab_size:
             logits = logits[:, : self._vocab_size]
-        return logits
+        return logits, rest
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
-        logits = self.logits(rows)
+        logits, rest = self._launch(rows)
         drawn = iter(() if logits is None else sample(logits, rows, native=self._network.native))
+        mx.eval(rest)
         if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
             mx.clear_cache()
         return [list(itertools.islice(drawn, row.draws)) for row in rows]

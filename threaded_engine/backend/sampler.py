@@ -37,7 +37,8 @@ def sample(logits: mx.array, rows: Sequence[Row], *, native: bool) -> list[Drawn
     if any(map(_needs_adjusting, rows)):
         adjusted = mx.stack([_adjust(logits[i], row, seen) for i, (row, seen) in enumerate(places)])
     draws = [_draw_for(row, seen) for row, seen in places]
-    tokens = (extension().sample if native else race)(adjusted, draws).tolist()
+    mx.eval(drawn := (extension().sample if native else race)(adjusted, draws))
+    tokens = drawn.tolist()
     return [
         Drawn(token)
         if (count := row.sampling.top_logprobs) is None

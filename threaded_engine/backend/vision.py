@@ -1,5 +1,6 @@
 """Encodes images, and puts their embeddings and positions into a pass."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -26,30 +27,48 @@ class ImageEncoder:
         self.cache: ByteLru[EncodedImage] = ByteLru(_CACHE_BYTES)
 
     def encode(self, prompt: Prompt, span: ImageSpan) -> Sliced[EncodedImage]:
-        ids = prompt.token_ids[span.start : span.end]
-        arrays = {name: _to_mlx(value) for name, value in span.image.arrays.items()}
+        parts = []
+        for ids, arrays in _tiles(prompt, span):
+            parts.append((yield from self._encode(ids, arrays)))
+        deep = [mx.concatenate(list(layer)) for layer in zip(*(part.deep for part in parts), strict=True)]
+        encoded = EncodedImage(mx.concatenate([part.embeddings for part in parts]), deep)
+        mx.eval(encoded)
+        self.cache.put(span.image.key, encoded, sum(array.nbytes for array in [encoded.embeddings, *deep]))
+        return encoded
+
+    def _encode(self, ids: NDArray[np.int64], arrays: Mapping[str, Any]) -> Sliced[EncodedImage]:
+        inputs = {name: _to_mlx(value) for name, value in arrays.items()}
         with self._network.routed(), slicing.recording() as milestones:
-            features = self._network.model.get_input_embeddings(
-                mx.array([ids]), arrays.pop("pixel_values"), **arrays
-            )
-        unknown = (
-            {name for name, value in vars(features).items() if value is not None} - _UNDERSTOOD - {_PER_TOKEN}
-        )
-        if unknown:
-            raise EngineError(
-                f"this model's images need {', '.join(sorted(unknown))}, which is not supported"
-            )
+            embed = self._network.model.get_input_embeddings
+            features = embed(mx.array(ids[None], mx.int32), inputs.pop("pixel_values"), **inputs)
+        given = {name for name, value in vars(features).items() if value is not None}
+        if unknown := given - _UNDERSTOOD - {_PER_TOKEN}:
+            raise EngineError(f"this model's images need {', '.join(sorted(unknown))}: not supported")
         deep = features.deepstack_visual_embeds
-        encoded = EncodedImage(
-            features.inputs_embeds[0, mx.array(_image_rows(prompt, span))], [] if deep is None else list(deep)
-        )
-        del features, arrays
+        rows = mx.array(np.flatnonzero(ids == ids[0]))
+        encoded = EncodedImage(features.inputs_embeds[0, rows], [] if deep is None else list(deep))
+        del features, inputs
         yield from slicing.evaluate(milestones)
         mx.eval(encoded)
-        self.cache.put(
-            span.image.key, encoded, sum(array.nbytes for array in [encoded.embeddings, *encoded.deep])
-        )
         return encoded
+
+
+def _tiles(prompt: Prompt, span: ImageSpan) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
+    """The token ids and arrays of each part that can be encoded alone, so that slices stay short and
+    memory small. Tiles are such parts if each has a run of image tokens to itself."""
+    ids, arrays = np.array(prompt.token_ids[span.start : span.end]), span.image.arrays
+    rows = _image_rows(prompt, span)
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    stacked = (1, len(runs))
+    if arrays["pixel_values"].ndim != 5 or arrays["pixel_values"].shape[:2] != stacked:
+        return [(ids, arrays)]
+    return [
+        (
+            ids[run],
+            {name: a[:, tile : tile + 1] if a.shape[:2] == stacked else a for name, a in arrays.items()},
+        )
+        for tile, run in enumerate(runs)
+    ]
 
 
 def _to_mlx(value: NDArray[Any]) -> mx.array:

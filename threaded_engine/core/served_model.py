@@ -156,6 +156,9 @@ class ServedModel:
         footprint = _footprint(runner, draft_runner) if runner else blueprint.estimate
         config, checkpoint = blueprint.config, blueprint.checkpoint
         settings = infer_settings(config, self._backend.machine(), footprint, checkpoint.context_length)
+        if config.speculative_mode is None and runner and runner.traits.batching == "fused":
+            # There it is measured to cost nothing, and cannot change even a near tie.
+            return dataclasses.replace(settings, speculative_mode="ngram")
         if all(each.traits.trimmable for each in (runner, draft_runner) if each):
             return settings
         if config.speculative_mode not in (None, "disable"):

@@ -1,4 +1,4 @@
-"""The loop of the thread that owns the backend: take messages, step, advance a change, rest."""
+"""The loop of the thread that owns the backend: take messages, advance a change, step, rest."""
 
 import contextlib
 import logging
@@ -44,9 +44,9 @@ class Owner:
             del messages  # they would keep their prompts alive while the engine idles
             if last:
                 return
-            self._core.step()
             if self._changes:
                 self._advance_change()
+            self._core.step()
 
     def _patience(self) -> float | None:
         """How long the loop may sleep; None is until a message comes."""

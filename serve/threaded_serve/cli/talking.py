@@ -35,8 +35,8 @@ class _Printer:
                 print(output.new_reasoning, end="", file=sys.stderr, flush=True)
                 print(output.new_text, end="", flush=True)
         print(flush=True)
-        summary = f"{output.prompt_tokens} prompt tokens ({output.cached_tokens} cached) in {first_time - began:.2f} s"
-        summary += f"; {output.completion_tokens} generated"
+        summary = f"{output.prompt_tokens} prompt tokens ({output.cached_tokens} cached)"
+        summary += f" in {first_time - began:.2f} s; {output.completion_tokens} generated"
         if later := output.completion_tokens - first_count:
             summary += f" at {later / (time.perf_counter() - first_time):.1f} tok/s"
         print(f"[{summary}]", file=sys.stderr)

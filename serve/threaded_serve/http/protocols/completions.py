@@ -65,6 +65,6 @@ def _read_prompts(body: Fields) -> list[Any]:
     kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
     if kinds == {str}:
         return [prompt] if isinstance(prompt, str) else prompt
-    if kinds in ({int}, {list}):
-        return [TokenData(ids) for ids in ([prompt] if kinds == {int} else prompt)]
-    body.refuse("prompt", "must be a string, a list of strings, a list of token ids or a list of such lists")
+    if kinds not in ({int}, {list}):
+        body.refuse("prompt", "must be a string, a list of strings, of token ids, or of lists of token ids")
+    return [TokenData(ids) for ids in ([prompt] if kinds == {int} else prompt)]

@@ -51,7 +51,7 @@ class Message(Exchange):
     def feed(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
         first, self._latest = self._latest is None, output
         if first:
-            opening = self.result() | {"stop_reason": None, "stop_sequence": None}
+            opening: Json = self.result() | {"stop_reason": None, "stop_sequence": None}
             opening["usage"]["output_tokens"] = 0
             yield {"type": "message_start", "message": opening}
         for what, block, text in self._blocks.feed(output):

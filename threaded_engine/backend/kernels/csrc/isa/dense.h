@@ -67,7 +67,8 @@ struct BF16Weights {
         Words pair = splat_word(load<uint32_t>(x + r * stride));
         TE_UNROLL for (int v = 0; v < kVectors; v++) {
           Words weights = load<Words>(panel + v * sizeof(Words));
-          sums[r][v] = (Floats)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)weights, (__m512bh)pair);
+          sums[r][v] =
+              in_order((Floats)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)weights, (__m512bh)pair));
         }
       }
       __builtin_prefetch(ahead.next + 64, 0, 2);

@@ -32,7 +32,7 @@ TE_INLINE int32_t first_largest(const float* values, long size) {
     }
     if (float peak = max_lane(peaks); peak > best) best = peak, best_run = run;
   }
-  if (sum_lanes(to_floats(broken)) != 0 || best == kInfinity || best == -kInfinity) return -1;
+  if (any_lane(broken) || best == kInfinity || best == -kInfinity) return -1;
   while (values[best_run] != best) best_run++;
   return best_run;
 }
@@ -44,20 +44,26 @@ int32_t sample(const float* logits, long size, const Draw& draw, float* scratch)
   const long padded = round_up(size, kLanes);
   const float peak = logits[likeliest], sharpness = 1 / draw.temperature;
   float *weights = scratch, *speeds = scratch + padded;
-  Floats total{};
+  Floats sums{};
   for (long i = 0; i < size; i += kLanes) {
     Floats x = load_some(logits + i, size - i, -kInfinity);
     Floats weight = x >= draw.floor ? exp((x - peak) * sharpness) : Floats{};
     store(weights + i, weight);
-    total += weight;
+    sums += weight;
   }
+  const float total = sum_lanes(sums), nucleus = draw.top_p * total;
+
+  // Most tokens need no noise. Below the first bound they cannot beat the likeliest token, and all
+  // those below the second weigh too little together to reach into the nucleus.
+  const float hopeless = greater(greater(1e-9f, 0.5f * (total - nucleus) / size), draw.min_p);
   for (long i = 0; i < size; i += kLanes) {
-    Floats weight = load<Floats>(weights + i);
-    Floats speed = weight / exponential_noise((Words)(lane_numbers() + int32_t(i)), draw.key);
-    store(speeds + i, weight >= draw.min_p ? speed : Floats{});
+    Floats weight = load<Floats>(weights + i), speed{};
+    if (any_lane(weight >= hopeless)) {
+      speed = weight / exponential_noise((Words)(lane_numbers() + int32_t(i)), draw.key);
+    }
+    store(speeds + i, weight >= hopeless ? speed : Floats{});
   }
 
-  const float nucleus = draw.top_p * sum_lanes(total);
   while (true) {
     const int32_t winner = first_largest(speeds, padded);
     if (draw.top_p >= 1 || winner < 0) return winner;

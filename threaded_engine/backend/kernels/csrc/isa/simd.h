@@ -118,6 +118,18 @@ TE_INLINE float max_lane(Floats x) {
   return best;
 }
 
+TE_INLINE bool any_lane(Ints mask) {
+#if defined(TE_AVX2)
+  return _mm256_movemask_ps((__m256)mask);
+#elif defined(TE_AVX512) && !defined(TE_EMULATED)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#else
+  int32_t bits = 0;
+  TE_UNROLL for (int i = 0; i < kLanes; i++) bits |= mask[i];
+  return bits;
+#endif
+}
+
 // Adding this to a float under 2^22 leaves the nearest integer in the low bits.
 constexpr float kRounder = 12582912.f;
 TE_INLINE Ints nearest(Floats x) { return (Ints)(x + kRounder) - (Ints)splat(kRounder); }

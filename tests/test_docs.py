@@ -1,0 +1,58 @@
+"""The manual's code samples and the examples run, and its tables are complete."""
+
+import dataclasses
+import re
+import runpy
+import sys
+
+import pytest
+
+import threaded_engine
+from support.real_models import ROOT, needs_kernels
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@needs_kernels
+@pytest.mark.parametrize("code", SAMPLES)
+def test_a_sample_runs_and_prints(code, capsys):
+    exec(code, {})
+    assert capsys.readouterr().out.strip(" \n[]")
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("callback_host", ["capital (stop): The capital of France is Paris.", "story (abort)"]),
+        ("asyncio_host", ["Paris", "Tokyo"]),
+        (
+            "hot_reload_host",
+            ["did you mean 'model'", "runs on HuggingFaceTB/SmolLM2-360M", "400 tokens on Hugging"],
+        ),
+    ],
+)
+def test_an_example(name, expected, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    printed = capsys.readouterr().out
+    assert [text for text in expected if text not in printed] == []
+
+
+def test_every_export_and_every_key_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    configs = (threaded_engine.EngineConfig, threaded_engine.GenerationConfig)
+    keys = [field.metadata["key"] or field.name for config in configs for field in dataclasses.fields(config)]
+    assert [name for name in [*threaded_engine.__all__, *keys] if name not in manual] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
