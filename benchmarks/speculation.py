@@ -28,7 +28,7 @@ WORKLOADS = {
         128,
     ),
     "free prose": ([user("Write a short essay on why people travel.")], 96),
-    "8 streams of prose": ([user(f"Write a paragraph about {topic}.") for topic in TOPICS], 48),
+    "8 streams of prose": ([user(f"Write a paragraph about {topic}.") for topic in TOPICS], 32),
 }
 
 
@@ -44,7 +44,7 @@ def main() -> None:
             with Engine(MEDIUM, speculative_mode=mode, additional_models=models) as drafting:
                 for name, workload in WORKLOADS.items():
                     timers = [functools.partial(run, engine, *workload) for engine in (plain, drafting)]
-                    ratio, metrics = median_ratio(*timers, rounds=3), drafting.metrics()
+                    ratio, metrics = median_ratio(*timers, rounds=7), drafting.metrics()
                     print(
                         f"{mode:12}{name:20}{ratio:5.2f}x   {metrics['generated_tokens']} tokens, "
                         f"{metrics['accepted_tokens']} of {metrics['drafted_tokens']} drafted accepted",

@@ -59,7 +59,7 @@ static void check_products(Pool& pool) {
       matrix.read_row(n - 1, row.data());
       for (long i = 0; i < k; i++)
         expect(std::abs(row[i] - weights[(n - 1) * k + i]) < 8. / (1 << bits), "codes");
-      check_product(pool, matrix, 4e-2);
+      check_product(pool, matrix, bits == 8 ? 1e-3 : 4e-2);
     }
   }
 }

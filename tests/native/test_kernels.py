@@ -66,7 +66,7 @@ def test_affine_checkpoints(bits, group):
     layer = nn.Linear(384, 37).to_quantized(group_size=group, bits=bits)
     packed, x = Packer().pack(layer, 0), normal(11, 384)
     assert_close(packed.weight, mx.dequantize(layer.weight, layer.scales, layer.biases, group, bits), 2e-3)
-    assert_close(packed(x), layer(x), 2e-2)
+    assert_close(packed(x), layer(x), 2e-3 if bits > 4 else 2e-2)
     assert mx.array_equal(packed(x)[4:5], packed(x[4:5]))
 
 

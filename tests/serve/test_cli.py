@@ -43,6 +43,7 @@ def test_raw_text_with_stdin_added_and_an_image(tiny):
         (["generate", "a", "--image", "absent.png"], "absent.png"),
         (["generate"], "empty"),
         (["config", "--config", "absent.json"], "absent.json"),
+        (["config", "--model", "./absent"], "does not exist"),
         (["serve", "--api-key", ""], "API key is empty"),
         (["chat", "--model", "m", "--config", "c"], "not allowed with"),
     ],

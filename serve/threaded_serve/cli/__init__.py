@@ -13,6 +13,7 @@ from .arguments import parse_arguments
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its notices are not about this program
     logger = logging.getLogger("threaded_engine")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

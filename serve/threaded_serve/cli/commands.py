@@ -45,6 +45,9 @@ def config(arguments: argparse.Namespace) -> None:
         print(json.dumps(EngineConfig.json_schema(), indent=2))
         return
     checked = read_config(arguments)
+    model = str(checked.model)
+    if model.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(model)):
+        raise EngineError(f"the model folder {model} does not exist")
     if arguments.complete:
         with Engine(checked, device=arguments.device, lazy_load=True) as engine:
             checked = dataclasses.replace(

@@ -28,7 +28,7 @@ struct F32Weights : FloatOperand {
       Floats weights[kVectors];
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Floats>(panel + v * sizeof(Floats));
       add_outer(sums, (const float*)x + k, stride / 4, weights);
-      ahead.advance();
+      ahead.advance<kTurnBytes>();
     }
   }
 };
@@ -71,8 +71,7 @@ struct BF16Weights {
               in_order((Floats)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)weights, (__m512bh)pair));
         }
       }
-      __builtin_prefetch(ahead.next + 64, 0, 2);
-      ahead.advance();
+      ahead.advance<kTurnBytes>();
     }
   }
 };
@@ -102,7 +101,7 @@ struct BF16Weights : FloatOperand {
       add_outer(sums, (const float*)x + k, stride / 4, weights);
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = odd(panel + v * sizeof(Words));
       add_outer(sums, (const float*)x + k + 1, stride / 4, weights);
-      ahead.advance();
+      ahead.advance<kTurnBytes>();
     }
   }
 };

@@ -84,7 +84,11 @@ template <int Bits, class Dot> struct QuantizedWeights {
   static constexpr long kTurnBytes = 4 * kWidth;
   static constexpr int kFields = 8 * sizeof(Code) / Bits;
   static constexpr uint32_t kFieldMask = ((1u << Bits) - 1) * (sizeof(Code) == 1 ? 0x01010101u : 0x10001u);
-  static constexpr float kLargest = sizeof(Code) == 1 ? 127 : 32767;
+  // 8-bit activations would lose more than 8-bit weights do, so there they go in two planes of
+  // bytes: 128 * high + low.
+  static constexpr int kPlanes = Bits == 8 && sizeof(Code) == 1 ? 2 : 1;
+  static constexpr long kInputBytes = kPlanes * sizeof(Code);
+  static constexpr float kLargest = kPlanes == 2 ? 127 * 128 : sizeof(Code) == 1 ? 127 : 32767;
   static constexpr CodeLayout kLayout{4 / sizeof(Code), Dot::kFlip};
 
   // Follows each block's codes in an operand.
@@ -94,7 +98,7 @@ template <int Bits, class Dot> struct QuantizedWeights {
   };
 
   static long operand_bytes(const Panels& w) {
-    return w.inputs / w.block * (w.block * sizeof(Code) + sizeof(Footer));
+    return w.inputs / w.block * (w.block * kInputBytes + sizeof(Footer));
   }
 
   template <int Block> static TE_INLINE void quantize_block(const float* x, std::byte* to) {
@@ -103,8 +107,12 @@ template <int Bits, class Dot> struct QuantizedWeights {
     float peak = greater(max_lane(peaks), 1e-30f), gain = kLargest / peak;
     int32_t wide[Block], sum = 0;
     for (int k = 0; k < Block; k += kLanes) store(wide + k, nearest(load<Floats>(x + k) * gain));
-    Code codes[Block];
-    for (int k = 0; k < Block; k++) codes[k] = Code(wide[k]), sum += wide[k];
+    Code codes[kPlanes * Block];
+    for (int k = 0; k < Block; k++) {
+      sum += wide[k];
+      codes[k] = Code(kPlanes == 2 ? (wide[k] + 64) >> 7 : wide[k]);
+      if constexpr (kPlanes == 2) codes[Block + k] = Code(wide[k] - 128 * codes[k]);
+    }
     std::memcpy(to, codes, sizeof codes);
     // The offsets multiply the sum of the rounded activations, or their errors would not cancel.
     float scale = peak * (1 / (kLargest * kScaleGain));
@@ -114,7 +122,7 @@ template <int Bits, class Dot> struct QuantizedWeights {
   }
 
   static void make_operand(const Panels& w, const float* x, std::byte* operand) {
-    for (long k = 0; k < w.inputs; k += w.block, operand += w.block * sizeof(Code) + sizeof(Footer)) {
+    for (long k = 0; k < w.inputs; k += w.block, operand += w.block * kInputBytes + sizeof(Footer)) {
       w.block == 64 ? quantize_block<64>(x + k, operand) : quantize_block<32>(x + k, operand);
     }
   }
@@ -146,15 +154,25 @@ template <int Bits, class Dot> struct QuantizedWeights {
     Ints dots[Rows][kVectors] = {};
     if constexpr (Dot::kStarts) {
       TE_UNROLL for (int r = 0; r < Rows; r++) {
-        Words start = splat_word(load<uint32_t>(field(r, Block * sizeof(Code) + offsetof(Footer, start))));
+        Words start = splat_word(load<uint32_t>(field(r, Block * kInputBytes + offsetof(Footer, start))));
         TE_UNROLL for (int v = 0; v < kVectors; v++) dots[r][v] = (Ints)start;
       }
     }
-    TE_UNROLL for (int turn = 0; turn < Block * Bits / 32; turn++) {
-      add_words(dots, x, stride, panel);
-      ahead.advance();
-      x += 4 * kFields, panel += kTurnBytes;
+    constexpr int kTurns = Block * Bits / 32;
+    TE_UNROLL for (int turn = 0; turn < kTurns; turn++, x += 4 * kFields) {
+      add_words(dots, x, stride, panel + turn * kTurnBytes);
+      ahead.advance<kTurnBytes>();
     }
+    if constexpr (kPlanes == 2) {
+      TE_UNROLL for (int r = 0; r < Rows; r++) {
+        TE_UNROLL for (int v = 0; v < kVectors; v++) dots[r][v] *= 128;
+      }
+      asm("" : "+r"(panel));  // load the codes again: there are too many to keep in registers
+      TE_UNROLL for (int turn = 0; turn < kTurns; turn++, x += 4 * kFields) {
+        add_words(dots, x, stride, panel + turn * kTurnBytes);
+      }
+    }
+    panel += kTurns * kTurnBytes;
     TE_UNROLL for (int v = 0; v < kVectors; v++) {
       Floats scales = load_halves(panel + v * sizeof(Halves));
       Floats offsets = load_halves(panel + (kVectors + v) * sizeof(Halves));
@@ -165,7 +183,7 @@ template <int Bits, class Dot> struct QuantizedWeights {
         sums[r][v] = fma(to_floats(Dot::finish(dots[r][v])), scale, sum);
       }
     }
-    ahead.advance();
+    ahead.advance<kTurnBytes>();
     x += sizeof(Footer), panel += kTurnBytes;
   }
 

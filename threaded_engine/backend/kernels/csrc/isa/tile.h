@@ -21,8 +21,8 @@ struct Prefetcher {
   const std::byte* next;
   long step;
 
-  TE_INLINE void advance() {
-    __builtin_prefetch(next, 0, 2);
+  template <long TurnBytes> TE_INLINE void advance() {
+    TE_UNROLL for (long line = 0; line < TurnBytes; line += 64) __builtin_prefetch(next + line, 0, 2);
     next += step;
   }
 };
@@ -44,7 +44,7 @@ TE_INLINE void add_halves_product(Floats (&sums)[Rows][kVectors], const float* x
     Floats weights[kVectors];
     TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_halves(halves + v * kLanes);
     add_outer(sums, x + k, x_stride, weights);
-    ahead.advance();
+    ahead.advance<2 * kWidth>();
   }
 }
 
