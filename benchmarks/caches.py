@@ -3,8 +3,6 @@
 With --stock it also times mlx-vlm on the same image, which takes over a minute on a Linux CPU.
 """
 
-import asyncio
-import random
 import sys
 import time
 from pathlib import Path
@@ -12,7 +10,15 @@ from pathlib import Path
 from measuring import GREEDY, SMALL, VISION, seconds, streams, user
 from PIL import Image
 
-from threaded_engine import AsyncEngine, Engine, TokenData
+from threaded_engine import (
+    Engine,
+    EngineConfig,
+    GenerationConfig,
+    Request,
+    ThreadedEngine,
+    TokenData,
+    register_debug_func,
+)
 
 IMAGE = Path(__file__).parents[1] / "tests/reference/red-ellipse.png"
 QUESTION = "What colour is the shape?"
@@ -56,27 +62,36 @@ def second_turn() -> None:
     )
 
 
-async def long_queue() -> None:
-    rng = random.Random(0)
-    async with AsyncEngine(SMALL, max_num_sequence=4, speculative_mode="disable") as engine:
+def long_queue() -> None:
+    """Also the owner thread's own CPU time, which is the engine's share of a step and drifts less."""
+
+    def clocks() -> tuple[float, float, int]:
+        return time.perf_counter(), time.thread_time(), engine.metrics()["steps"]
+
+    register_debug_func("clocks", clocks)
+    engine = ThreadedEngine.create()
+    engine.init("auto", lambda outputs: None)
+    with engine:
+        engine.reload(EngineConfig(SMALL, max_num_sequence=4, speculative_mode="disable").asjson())
         for waiting in (400, 4000, 400, 4000):
-            prompts = [
-                [TokenData([rng.randrange(100, 20000) for _ in range(16)])] for _ in range(4 + waiting)
-            ]
-            outputs = await engine.submit(prompts, **GREEDY)
-            await asyncio.sleep(1)
-            began, before = time.perf_counter(), (await engine.metrics())["steps"]
-            await asyncio.sleep(2)
-            steps = (await engine.metrics())["steps"] - before
-            print(f"a step with {waiting} waiting: {1000 * (time.perf_counter() - began) / steps:.1f} ms")
-            await outputs.aclose()
-            await engine.reset()
+            for number in range(4 + waiting):
+                prompt = TokenData(range(100 + number, 116 + number))
+                engine.add_request(Request(f"{waiting}-{number}", [prompt], GenerationConfig(**GREEDY)))
+            time.sleep(1)
+            (before,) = engine.debug_call_func_on_all_worker("clocks")
+            time.sleep(2)
+            (after,) = engine.debug_call_func_on_all_worker("clocks")
+            wall, own, steps = (end - start for start, end in zip(before, after, strict=True))
+            print(
+                f"{waiting} waiting: {1000 * wall / steps:.1f} ms a step, {1000 * own / steps:.2f} in Python"
+            )
+            engine.reset()
 
 
 if __name__ == "__main__":
     ours = images()
     second_turn()
-    asyncio.run(long_queue())
+    long_queue()
     if "--stock" in sys.argv:
         theirs = stock_image()
         print(f"the untiled image on stock mlx-vlm: {theirs:.0f} s ({theirs / ours:.0f}x later)")

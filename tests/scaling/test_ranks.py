@@ -86,8 +86,11 @@ def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny
     assert evaluate(leader, "next(engine.stream('Once', ignore_eos=True)).completion_tokens") >= 1
     assert evaluate(leader, f"ask([{TEXT_CASES[0]['messages']}], 2)")[0][0] == TEXT_CASES[0]["token_ids"][:2]
 
-    assert evaluate(leader, f"engine.reload({str(tiny(**sizes))!r})") is None
-    assert evaluate(leader, "engine.generate('a', max_tokens=3).model") == str(tiny(**sizes))
+    other = str(tiny(**sizes))
+    config = {"model": other, "additional_models": [other], "speculative_mode": "small_draft"}
+    assert evaluate(leader, f"engine.reload({config | {'spec_draft_length': 2}})") is None
+    assert evaluate(leader, "engine.generate('a', max_tokens=6, ignore_eos=True).model") == other
+    assert evaluate(leader, "engine.metrics()['accepted_tokens']") > 0
     workers = evaluate(leader, "engine._session.engine.debug_call_func_on_all_worker('worker_info')")
     assert [worker["pid"] for worker in workers] == [rank.pid for rank in ranks]
     leader.communicate(timeout=60)

@@ -1,5 +1,6 @@
 """Tensor parallelism. Rank 0 schedules and samples; the others repeat its orders on their shards."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -93,7 +94,7 @@ class RankBackend(LocalBackend):
         self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False
     ) -> Sliced[Runner]:
         if draft:
-            return (yield from super().load(checkpoint, quantization))
+            return (yield from self._load_alone(super().load(checkpoint, quantization)))
         number = next(self._numbers)
         self._fetches[number] = Future()
         self._fetches[number].set_result(checkpoint)
@@ -107,6 +108,17 @@ class RankBackend(LocalBackend):
             self.drop(number)
             raise
         return _LeadingRunner(self, self._link, number, self._runners[number])
+
+    def _load_alone(self, slices: Sliced[Runner]) -> Sliced[Runner]:
+        """The other ranks must hear something meanwhile, or they would give this one up for lost."""
+        with contextlib.closing(slices):
+            while True:
+                try:
+                    next(slices)
+                except StopIteration as done:
+                    return done.value
+                self.send("threads", self._threads)
+                yield
 
     def drop(self, number: int) -> None:
         self.queue("drop", number)
