@@ -23,5 +23,5 @@ check-install: $(VENV)/installed
 
 $(VENV)/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

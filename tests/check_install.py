@@ -21,7 +21,9 @@ def run(*command, **options):
 
 def check(folder, requirement, *, native, environment=None):
     run(sys.executable, "-m", "venv", folder)
-    log = run(folder / "bin/pip", "install", "-v", requirement, env=os.environ | (environment or {}))
+    log = run(
+        folder / "bin/pip", "install", "-v", "--no-compile", requirement, env=os.environ | (environment or {})
+    )
     assert ("No C++ compiler" in log.stdout + log.stderr) == bool(environment)
     program = folder / "bin/threaded-engine"
     result = run(program, "generate", QUESTION, "--temperature", 0, cwd=folder, stdin=subprocess.DEVNULL)

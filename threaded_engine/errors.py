@@ -38,5 +38,7 @@ def describe(error: BaseException) -> str:
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name."""
-    nearest = difflib.get_close_matches(str(name)[:100], list(known), n=1, cutoff=0.6)
+    typed, names = str(name)[:100], list(known)
+    transposed = [each for each in names if sorted(each) == sorted(typed)]
+    nearest = transposed or difflib.get_close_matches(typed, names, n=1, cutoff=0.6)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

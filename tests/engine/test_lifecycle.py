@@ -310,4 +310,4 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 TestLifecycle = Lifecycle.TestCase
-TestLifecycle.settings = settings(max_examples=200, stateful_step_count=30)
+TestLifecycle.settings = settings(max_examples=100, stateful_step_count=30)

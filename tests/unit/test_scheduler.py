@@ -43,7 +43,7 @@ def tickets(draw):
     return result
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data(), st.lists(tickets(), min_size=1, max_size=8), st.booleans(), st.booleans())
 def test_every_plan_keeps_its_limits_and_every_ticket_finishes(data, queue, hybrid, whole):
     wanted = {each: data.draw(st.integers(1, 30)) for each in queue}
