@@ -67,7 +67,14 @@ class Tokenizer:
             if added.content.strip() and (added.special or added.content in template)
         ]
         pattern = _any_of([*markers, _OPEN])
-        return lambda text: pattern.sub(lambda match: f"{_OPEN}{match[0].encode().hex()}{_CLOSE}", text)
+        initials = {marker[0] for marker in [*markers, _OPEN]}
+
+        def disguise(text: str) -> str:
+            if not any(initial in text for initial in initials):  # the pattern would hold the GIL longer
+                return text
+            return pattern.sub(lambda match: f"{_OPEN}{match[0].encode().hex()}{_CLOSE}", text)
+
+        return disguise
 
     def encode_disguised(self, text: str) -> list[int]:
         """Encode a rendered chat, with whatever was disguised as plain text."""
