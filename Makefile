@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find threaded_engine -name '*.cpp' -o -name '*.h')
 
+# The install skips byte-compiling, so each module must be cached when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint check-install
 
 demo: $(VENV)/installed
