@@ -32,9 +32,10 @@ find_package(MLX CONFIG REQUIRED)
 # Only explicit fused multiply-adds: every tile size must round alike.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi)
 
-set(SOURCES threaded_engine/backend/kernels/csrc)
-set(COMMON attention.cpp decoder.cpp dispatch.cpp matrix.cpp module.cpp ops.cpp pool.cpp products.cpp)
-list(TRANSFORM COMMON PREPEND ${SOURCES}/)
+set(SOURCES threaded_engine/kernels/csrc)
+file(GLOB COMMON CONFIGURE_DEPENDS ${SOURCES}/*/*.cpp)
+list(FILTER COMMON EXCLUDE REGEX /isa/table.cpp$)
+include_directories(${SOURCES})
 
 # The domain lets this module take and return mlx.core.array.
 nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx NOMINSIZE NOSTRIP ${COMMON})
@@ -66,4 +67,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_isa(dotprod -DTE_DOTPROD -march=armv8.2-a+dotprod)
 endif()
 
-install(TARGETS _native DESTINATION threaded_engine/backend/kernels)
+install(TARGETS _native DESTINATION threaded_engine/kernels)

@@ -1,16 +1,16 @@
 """An embeddable, thread-safe, hot-reloading LLM engine on MLX."""
 
-from .async_engine import AsyncEngine
-from .collector import RequestOutputCollector
+from .api.async_engine import AsyncEngine
+from .api.collector import RequestOutputCollector
+from .api.engine import Engine
+from .api.interface import ThreadedEngine
 from .config.engine import EngineConfig
 from .config.generation import GenerationConfig
-from .debug import register_debug_func
-from .engine import Engine
+from .contracts.debug import register_debug_func
+from .contracts.output import RequestOutput, RequestStreamState, TokenLogprob, ToolCall
+from .contracts.request import ChatData, ImageData, Request, TextData, TokenData
+from .contracts.trace import EventTraceRecorder
 from .errors import ConfigError, EngineError, OverloadedError, RequestError
-from .interface import ThreadedEngine
-from .output import RequestOutput, RequestStreamState, TokenLogprob, ToolCall
-from .request import ChatData, ImageData, Request, TextData, TokenData
-from .trace import EventTraceRecorder
 
 __all__ = [
     "AsyncEngine",

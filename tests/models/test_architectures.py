@@ -11,7 +11,7 @@ import pytest
 from support.real_models import needs_kernels
 from support.tiny_models import assert_greedy, text_logprobs
 from threaded_engine import ConfigError, Engine, register_debug_func
-from threaded_engine.backend.runner import MlxRunner
+from threaded_engine.backend.execution.runner import MlxRunner
 
 GREEDY = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 # How each batches on the native kernels. On stock MLX nothing is fused.

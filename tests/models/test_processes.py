@@ -59,7 +59,7 @@ def test_leaving_without_closing_gives_the_ordinary_status(tiny, ending, status)
 def test_no_compiler_is_needed_at_run_time_and_a_missing_extension_warns_once(tiny):
     script = """
         import sys
-        sys.modules["threaded_engine.backend.kernels._native"] = None
+        sys.modules["threaded_engine.kernels._native"] = None
         from threaded_engine import Engine
         for _ in range(2):
             with Engine(sys.argv[1], device="cpu") as engine:

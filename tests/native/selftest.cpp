@@ -6,8 +6,8 @@
 #include <cstring>
 #include <random>
 
-#include "attention.h"
-#include "products.h"
+#include "mixers/attention.h"
+#include "weights/products.h"
 
 using namespace te;
 using Floats = std::vector<float>;

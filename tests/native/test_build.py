@@ -13,7 +13,7 @@ from support.real_models import ROOT
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++"), reason="nothing is compiled here")
 def test_the_kernels_were_built():
     """An install survives a failed build, and most tests would then be skipped and not fail."""
-    assert "portable" in importlib.import_module("threaded_engine.backend.kernels._native").supported_isas()
+    assert "portable" in importlib.import_module("threaded_engine.kernels._native").supported_isas()
 
 
 @pytest.mark.parametrize(("platform", "compiles"), [("darwin", False), ("linux", True)])

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from threaded_engine.backend.kernels import extension, functions
-from threaded_engine.backend.kernels.packing import Packer
-from threaded_engine.backend.sampler import Draw, race
+from threaded_engine.backend.execution.sampler import Draw, race
+from threaded_engine.kernels import extension, functions
+from threaded_engine.kernels.packing import Packer
 
 native = extension()
 pytestmark = pytest.mark.skipif(native is None, reason="the native kernels are not built")

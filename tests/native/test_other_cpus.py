@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "threaded_engine/backend/kernels/csrc"
-COMMON = [SOURCES / f"{name}.cpp" for name in ("attention", "dispatch", "matrix", "pool", "products")]
+SOURCES = HERE.parents[1] / "threaded_engine/kernels/csrc"
+COMMON = [source for part in ("base", "weights", "mixers") for source in (SOURCES / part).glob("*.cpp")]
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="these emulate on x86-64 Linux"

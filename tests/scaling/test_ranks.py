@@ -16,7 +16,7 @@ from support.server import BIN, Server, free_port
 HOST = """
     import json, sys
     from threaded_engine import *
-    from threaded_engine.backend import link
+    from threaded_engine.backend.distributed import link
 
     link.SILENCE_SECONDS = float(sys.argv[2])
     engine = Engine(sys.argv[1])

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 
 from threaded_engine import ChatData, GenerationConfig, Request, TextData, TokenData
-from threaded_engine.output import merge
+from threaded_engine.contracts.output import merge
 
 
 def until(condition, seconds=60):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from threaded_engine.backend.kernels import extension
+from threaded_engine.kernels import extension
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"

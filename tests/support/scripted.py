@@ -10,10 +10,10 @@ from pathlib import Path
 
 from support import vocabulary
 from threaded_engine import ConfigError
-from threaded_engine.backend import checkpoints
+from threaded_engine.backend.loading import checkpoints
 from threaded_engine.config.settings import Footprint, Machine
-from threaded_engine.debug import call_debug_func
-from threaded_engine.protocol import Checkpoint, Drawn, Traits
+from threaded_engine.contracts.backend import Checkpoint, Drawn, Traits
+from threaded_engine.contracts.debug import call_debug_func
 
 WEIGHT_BYTES = 10**8
 BYTE_LEVEL = functools.cache(vocabulary.byte_level)

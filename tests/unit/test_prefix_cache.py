@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from threaded_engine.core.prefix_cache import PrefixCache, common_length
+from threaded_engine.core.caching.prefix_cache import PrefixCache, common_length
 
 keys = st.lists(st.integers(0, 2), min_size=1, max_size=8).map(lambda items: np.array(items, np.int64))
 

@@ -4,9 +4,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from threaded_engine.backend.kernels import extension
-from threaded_engine.backend.sampler import sample
-from threaded_engine.protocol import Prompt, Row, Sampling
+from threaded_engine.backend.execution.sampler import sample
+from threaded_engine.contracts.backend import Prompt, Row, Sampling
+from threaded_engine.kernels import extension
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2], np.float32)
 

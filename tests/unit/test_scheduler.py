@@ -5,7 +5,7 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from threaded_engine.core.scheduler import PATIENCE, Limits, Scheduler, Ticket
+from threaded_engine.core.scheduling.scheduler import PATIENCE, Limits, Scheduler, Ticket
 
 
 def ticket(length, images=(), priority=0):

@@ -7,16 +7,17 @@ from typing import Any
 import mlx.core as mx
 
 from ..config.settings import Footprint, Machine
-from ..debug import call_debug_func
+from ..contracts.backend import Checkpoint, ImageProcessor, Runner, Sliced, ToolFormat
+from ..contracts.debug import call_debug_func
 from ..errors import ConfigError
-from ..protocol import Checkpoint, ImageProcessor, Runner, Sliced, ToolFormat
-from . import checkpoints, system, weights
-from .checkpoints import MlxCheckpoint
-from .image_processor import MlxImageProcessor
-from .kernels import extension
-from .network import Network
-from .probe import probe
-from .runner import MlxRunner, assert_owner
+from ..kernels import extension
+from . import system
+from .execution.network import Network
+from .execution.probe import probe
+from .execution.runner import MlxRunner, assert_owner
+from .loading import checkpoints, weights
+from .loading.checkpoints import MlxCheckpoint
+from .vision.image_processor import MlxImageProcessor
 
 
 class LocalBackend:

@@ -5,15 +5,15 @@ import sys
 import time
 
 from ..config.settings import Settings
+from ..contracts.backend import Drawn, Row, Runner, Sliced
+from ..contracts.output import FinishReason, RequestOutput
 from ..errors import EngineError, describe
-from ..output import FinishReason, RequestOutput
-from ..protocol import Drawn, Row, Runner, Sliced
-from .cache_keeper import CacheKeeper
-from .drafters import Drafter, StepCost
+from .caching.cache_keeper import CacheKeeper
 from .reporter import Reporter
-from .scheduler import Limits, Plan, Scheduler
-from .sequence import OpenRequest, Sequence
-from .speculation import Speculator
+from .scheduling.scheduler import Limits, Plan, Scheduler
+from .scheduling.sequence import OpenRequest, Sequence
+from .speculation.drafters import Drafter, StepCost
+from .speculation.speculator import Speculator
 
 logger = logging.getLogger("threaded_engine")
 

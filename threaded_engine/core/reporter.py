@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Callable
 
-from ..output import RequestOutput
-from ..trace import EventTraceRecorder
+from ..contracts.output import RequestOutput
+from ..contracts.trace import EventTraceRecorder
 from .metrics import Metrics
-from .sequence import Sequence
+from .scheduling.sequence import Sequence
 
 logger = logging.getLogger("threaded_engine")
 

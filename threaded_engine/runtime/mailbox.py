@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ..core.core import Status
-from ..core.served_model import ServedModel
+from ..contracts.backend import Sliced
+from ..core.models.core import Status
+from ..core.models.served_model import ServedModel
 from ..errors import EngineError
-from ..protocol import Sliced
 from ..text.frontend import Prepared
 
 

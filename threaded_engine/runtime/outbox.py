@@ -4,9 +4,8 @@ import dataclasses
 import threading
 from dataclasses import dataclass, field
 
+from ..contracts.output import FinishReason, RequestOutput, RequestStreamCallback, Unread
 from ..errors import RequestError
-from ..interface import RequestStreamCallback
-from ..output import FinishReason, RequestOutput, Unread
 from ..text.frontend import Prepared
 
 

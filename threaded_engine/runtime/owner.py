@@ -6,9 +6,9 @@ from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from ..core.core import Core
+from ..contracts.backend import Backend
+from ..core.models.core import Core
 from ..errors import EngineError, describe
-from ..protocol import Backend
 from .mailbox import Abort, Add, Call, Change, Mailbox, Message
 from .outbox import Outbox
 

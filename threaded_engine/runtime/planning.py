@@ -2,9 +2,9 @@
 
 from ..config.engine import EngineConfig, draft_model
 from ..config.settings import check_fits
-from ..core.served_model import Blueprint
+from ..contracts.backend import Backend, Checkpoint
+from ..core.models.served_model import Blueprint
 from ..errors import ConfigError, EngineError, describe
-from ..protocol import Backend, Checkpoint
 from ..text.frontend import Frontend
 
 

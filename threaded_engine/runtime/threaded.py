@@ -11,15 +11,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from ..api.interface import ThreadedEngine
+from ..backend import create_backend
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
-from ..core.core import Core, Deployment, State, Status
+from ..contracts.backend import Backend
+from ..contracts.output import RequestStreamCallback
+from ..contracts.request import Request
+from ..contracts.trace import EventTraceRecorder
+from ..core.models.core import Core, Deployment, State, Status
 from ..core.reporter import Reporter
 from ..errors import ConfigError, EngineError, OverloadedError, RequestError, describe
-from ..interface import RequestStreamCallback, ThreadedEngine
-from ..protocol import Backend
-from ..request import Request
-from ..trace import EventTraceRecorder
 from .mailbox import Abort, Add, Call, Change, Mailbox
 from .outbox import Outbox
 from .owner import Owner
@@ -53,6 +55,10 @@ class ThreadedEngineImpl(ThreadedEngine):
         self._initialised = self._reloading = False
         self._turns: deque[object] = deque()  # the first has its turn
         self._turn_passed = threading.Condition(lock)
+
+    @classmethod
+    def on_mlx(cls) -> Self:
+        return cls(create_backend())
 
     def init(
         self,

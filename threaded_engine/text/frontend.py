@@ -10,9 +10,9 @@ from typing import Any
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig, model_defaults, overlay
 from ..config.settings import Settings
+from ..contracts.backend import Backend, Checkpoint, ImageProcessor, Prompt, Sampling
+from ..contracts.request import Request
 from ..errors import ConfigError, RequestError
-from ..protocol import Backend, Checkpoint, ImageProcessor, Prompt, Sampling
-from ..request import Request
 from .constraint import Rules
 from .grammar import GrammarCompiler
 from .prompts import PromptBuilder

@@ -8,8 +8,8 @@ from urllib.parse import unquote_to_bytes
 
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from ..contracts.request import ImageSource
 from ..errors import RequestError, describe
-from ..request import ImageSource
 
 MAX_PIXELS = 64_000_000
 

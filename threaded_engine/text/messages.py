@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..contracts.request import ImageData
 from ..errors import RequestError
-from ..request import ImageData
 from .images import data_url_bytes
 from .tools import write_call
 

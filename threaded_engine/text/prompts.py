@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..contracts.backend import Checkpoint, ImageProcessor, ImageSpan, ProcessedImage, Prompt, ToolFormat
+from ..contracts.request import ChatData, Data, ImageData, TextData, TokenData
 from ..errors import RequestError
-from ..protocol import Checkpoint, ImageProcessor, ImageSpan, ProcessedImage, Prompt, ToolFormat
-from ..request import ChatData, Data, ImageData, TextData, TokenData
 from .images import decode_image
 from .messages import read_messages, with_tools_as_text
 from .reply import ReplyFormat

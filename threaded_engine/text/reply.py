@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ..output import ToolCall
-from ..protocol import ToolFormat
+from ..contracts.backend import ToolFormat
+from ..contracts.output import ToolCall
 from .tools import Toolset
 
 

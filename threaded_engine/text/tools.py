@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.rules import OBJECT, InvalidValue
+from ..contracts.backend import ToolFormat
 from ..errors import RequestError
-from ..protocol import ToolFormat
 
 JSON_FORMAT = ToolFormat("<tool_call>", "</tool_call>", lambda text, tools: json.loads(text))
 

@@ -1,0 +1,1 @@
+"""What a host calls: the ABC, and the two convenience layers over it."""

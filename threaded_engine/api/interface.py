@@ -1,0 +1,109 @@
+"""The engine's interface, in the shape of MLC-LLM's ThreadedEngine."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from ..config.engine import EngineConfig
+from ..config.generation import GenerationConfig
+from ..contracts.output import RequestStreamCallback
+from ..contracts.request import Request
+from ..contracts.trace import EventTraceRecorder
+
+
+class ThreadedEngine(ABC):
+    """Every method may be called from any thread, and from inside the callback.
+
+    The one rule: if `add_request` returns, the request gets exactly one output with
+    `finished=True`, and nothing after it. If it raises, the request gets no output.
+    """
+
+    @staticmethod
+    def create() -> "ThreadedEngine":
+        """The implementation, on MLX."""
+        from ..runtime.threaded import ThreadedEngineImpl
+
+        return ThreadedEngineImpl.on_mlx()
+
+    @abstractmethod
+    def init(
+        self,
+        device: str = "auto",
+        request_stream_callback: RequestStreamCallback | None = None,
+        trace_recorder: EventTraceRecorder | None = None,
+    ) -> None:
+        """Call once, before `reload`. `device` is `auto`, `cpu` or `gpu`."""
+
+    @abstractmethod
+    def set_request_stream_callback(self, callback: RequestStreamCallback | None) -> None:
+        """Replace the callback. While there is none, outputs wait."""
+
+    @abstractmethod
+    def run_background_loop(self) -> None:
+        """Block until exit. The calling thread owns MLX: it loads, runs and frees every model."""
+
+    @abstractmethod
+    def run_background_stream_back_loop(self) -> None:
+        """Block until exit. The calling thread is the only one that calls the callback."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Run both loops on threads of the engine's own."""
+
+    @abstractmethod
+    def exit_background_loop(self) -> None:
+        """End open requests with `abort`, deliver that, free the model and let both loops return.
+
+        Does not wait for any of it: leave `with engine:`, or join your own threads.
+        """
+
+    @abstractmethod
+    def reload(self, engine_config_json: str) -> None:
+        """Return once the config is in force, or raise ConfigError and leave the old one serving."""
+
+    @abstractmethod
+    def unload(self) -> None:
+        """End open requests with `abort`, and give the memory back to the system."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """End open requests with `abort`, clear caches and metrics, and keep the model."""
+
+    @abstractmethod
+    def add_request(self, request: Request) -> None:
+        """Check and tokenise on the calling thread, then queue. Never waits for a step or a load."""
+
+    @abstractmethod
+    def abort_request(self, request_id: str) -> None:
+        """Stop the request within a step. Never waits; an unknown or finished id is ignored."""
+
+    @abstractmethod
+    def tokenize(self, request: Request) -> list[int]:
+        """The prompt's token ids, as `add_request` would make them, however long it is."""
+
+    @abstractmethod
+    def get_default_generation_config(self) -> GenerationConfig:
+        """The defaults in force. Only `seed` and `thinking_budget` can be None, which means none."""
+
+    @abstractmethod
+    def get_engine_config(self) -> EngineConfig:
+        """A copy of the config in force, as it was given: the one to edit and reload."""
+
+    @abstractmethod
+    def get_complete_engine_config(self) -> EngineConfig:
+        """A copy of the config in force, with inferred values filled."""
+
+    @abstractmethod
+    def debug_call_func_on_all_worker(self, func_name: str, func_args: Any = None) -> list[Any]:
+        """Call a function given to `register_debug_func` on the owner thread of every rank."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, Any]:
+        """The state and the counters, ready for JSON. Never waits."""
+
+    @abstractmethod
+    def __enter__(self) -> Self:
+        """Start the loops."""
+
+    @abstractmethod
+    def __exit__(self, *exception: object) -> None:
+        """Exit, and wait for the loops to return."""

@@ -1,0 +1,76 @@
+"""An unmodified mlx-lm or mlx-vlm model, behind one way of calling it."""
+
+import contextlib
+import functools
+import importlib
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ...kernels import functions, routing, slicing
+from ..loading import weights
+from ..loading.checkpoints import MlxCheckpoint
+from ..loading.libraries import mlx_lm_utils, mlx_vlm_utils
+from ..state.batch_views import RowArrays, attend_per_row
+
+
+class Network:
+    """Its weights are lazy until `weights.materialise` has run."""
+
+    def __init__(self, checkpoint: MlxCheckpoint, *, native: bool) -> None:
+        self.native, self.vision = native, checkpoint.vision
+        self.model: nn.Module
+        if checkpoint.vision:
+            self.model = mlx_vlm_utils().load_model(checkpoint.folder, lazy=True, trust_remote_code=False)
+        else:
+            self.model, _ = mlx_lm_utils().load_model(checkpoint.folder, lazy=True, trust_remote_code=False)
+        self.language_model: nn.Module = self.model.language_model if self.vision else self.model
+        self._caches = importlib.import_module(
+            "mlx_vlm.models.cache" if self.vision else "mlx_lm.models.cache"
+        )
+        self._on_cpu = mx.default_device() == mx.cpu
+        routing.install()
+        if self._on_cpu:
+            routing.reroute_activation_modules(self.model)
+        self._replacements: dict[str, Any] = {
+            **(functions.REPLACEMENTS if native else {}),
+            "scaled_dot_product_attention": functools.partial(_attention, native),
+        }
+
+    @property
+    def has_rope_index(self) -> bool:
+        """Whether positions have three axes, and an image takes fewer of them than it has tokens."""
+        return self.vision and hasattr(self.language_model, "get_rope_index")
+
+    @property
+    def whole_images(self) -> bool:
+        return getattr(self.language_model, "bidirectional_image_token_id", None) is not None
+
+    def routed(self) -> contextlib.AbstractContextManager[None]:
+        return routing.routed(self._replacements, eager=self._on_cpu)
+
+    def new_caches(self) -> list[Any]:
+        return self._caches.make_prompt_cache(self.language_model)
+
+    def __call__(self, ids: mx.array, caches: list[Any], **inputs: Any) -> mx.array:
+        with self.routed():
+            output = self.language_model(ids, cache=caches, **inputs)
+        return getattr(output, "logits", output)
+
+    def close(self) -> None:
+        weights.discard(self.model)
+
+
+def _attention(
+    native: bool, stock: Any, q: mx.array, k: Any, v: Any, *, mask: Any = None, **options: Any
+) -> mx.array:
+    attend = functools.partial(functions.attention, stock) if native else stock
+    if isinstance(k, RowArrays):
+        return attend_per_row(attend, q, k, v, mask, native, **options)
+    if not slicing.active() or mask is not None:
+        return slicing.in_pieces(lambda _: attend(q, k, v, mask=mask, **options), 1, 0)
+    flops = 4 * q.size * k.shape[2] if native else 0
+    if len(q) > 1:
+        return slicing.in_pieces(lambda rows: attend(q[rows], k[rows], v[rows], **options), len(q), flops)
+    return slicing.in_pieces(lambda part: attend(q[:, :, part], k, v, **options), q.shape[2], flops, axis=2)

@@ -1,0 +1,125 @@
+"""Finds at load the fastest way to run a model that gives the model's own logits.
+
+fused    one native operation for the whole step
+ragged   any mix of prompt chunks, drafts and decodes in one pass
+decode   single tokens share a pass; longer runs take one each (recurrent layers)
+single   one sequence per pass
+"""
+
+import logging
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ...config.settings import Footprint
+from ...contracts.backend import Prompt, Row, Sliced, Traits
+from ...errors import EngineError
+from ...kernels.fusion import fuse
+from ..loading import weights
+from ..state.batch_views import kind, leaves
+from ..state.slots import Piece, Slot
+from .forward import Forward, FusedForward, GeneralForward, state_arrays
+from .network import Network
+
+logger = logging.getLogger("threaded_engine")
+
+# Two sequences of different lengths: what each has seen, then what it is given next.
+_SEEN, _NEXT = ([11, 23, 5], [17]), ([29, 7], [13])
+_KV_STEP = 256  # stock caches grow by this many positions
+
+
+def probe(network: Network, vocab_size: int) -> Sliced[tuple[Forward, Traits]]:
+    single = GeneralForward(network, "single")
+    seen, following = ([[token % vocab_size for token in run] for run in runs] for runs in (_SEEN, _NEXT))
+    slots = [Slot(single.new_cache()) for _ in seen]
+    answers = []
+    for slot, first, second in zip(slots, seen, following, strict=True):
+        _logits(single, [slot], [first], wanted=False)
+        yield
+        answers.append(_logits(single, _copies(single, [slot]), [second]))
+        yield
+    expected = mx.concatenate(answers)
+    if not mx.isfinite(expected).all().item():
+        raise EngineError("its logits are not finite numbers, so its weights are damaged")
+    if expected.shape[-1] < vocab_size:
+        raise EngineError(
+            f"it makes {expected.shape[-1]} logits, but config.json gives vocab_size {vocab_size}"
+        )
+
+    kinds = {kind(cache) for cache in leaves(slots[0].cache)}
+    footprint = Footprint(weights.weight_bytes(network.model), *_cache_costs(slots[0]))
+    tolerance = 2e-3 if expected.dtype == mx.float32 else 5e-2
+    first_rows = mx.array([0, len(following[0])])
+    trials = {
+        "ragged": (following, expected),
+        "decode": ([run[:1] for run in following], expected[first_rows]),
+    }
+    forward, batching = single, "single"
+    for name, (runs, answer) in trials.items():
+        candidate = GeneralForward(network, name)
+        if _agrees(candidate, _copies(single, slots), runs, answer, tolerance):
+            forward, batching = candidate, name
+            break
+        yield
+
+    plain = kinds == {"KVCache"}
+    fusable = (
+        network.native and batching == "ragged" and plain and not (forward.windowed or network.whole_images)
+    )
+    if fusable and (parts := fuse(network.language_model)):
+        yield
+        fused = FusedForward(*parts)
+        slots = [Slot(fused.new_cache()) for _ in seen]
+        _logits(fused, slots, seen, wanted=False)
+        yield
+        # It runs the same kernels in the same order, so any difference is a difference in the model.
+        if _agrees(fused, slots, following, expected, 1e-6):
+            return fused, Traits(
+                Footprint(footprint.weight_bytes, fused.decoder.bytes_per_token), True, "fused"
+            )
+    return forward, Traits(footprint, plain, batching, network.whole_images)
+
+
+def _copies(forward: Forward, slots: list[Slot]) -> list[Slot]:
+    return [Slot(forward.copy(slot.cache), slot.length) for slot in slots]
+
+
+def _logits(
+    forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, wanted: bool = True
+) -> mx.array:
+    rows = [
+        Row(0, slot.length, run, len(run) * wanted, Prompt([])) for slot, run in zip(slots, runs, strict=True)
+    ]
+    logits, rest = forward([Piece.whole(slot, row) for slot, row in zip(slots, rows, strict=True)])
+    mx.eval(logits, rest)
+    for slot, run in zip(slots, runs, strict=True):
+        slot.length += len(run)
+    return logits
+
+
+def _agrees(
+    forward: Forward, slots: list[Slot], runs: list[list[int]], expected: mx.array, tolerance: float
+) -> bool:
+    try:
+        found = _logits(forward, slots, runs).astype(mx.float32)
+    except Exception as error:  # noqa: BLE001 - the model's code may fail in any way on a view
+        logger.debug("this way of batching does not suit the model: %r", error)
+        return False
+    if found.shape != expected.shape:
+        return False
+    error_norms = mx.linalg.norm(found - expected, axis=-1)
+    return bool((error_norms <= tolerance * mx.linalg.norm(found, axis=-1)).all().item())
+
+
+def _cache_costs(slot: Slot) -> tuple[int, int]:
+    """Bytes per token and per sequence. A sliding window counts as if it never slid."""
+    per_token = per_sequence = 0
+    for cache in leaves(slot.cache):
+        size, keys = sum(array.nbytes for array in state_arrays([cache])), getattr(cache, "keys", None)
+        if kind(cache) == "ArraysCache":
+            per_sequence += size
+        else:
+            per_token += size // (
+                max(keys.shape[2], 1) if isinstance(keys, mx.array) and keys.ndim == 4 else _KV_STEP
+            )
+    return per_token, per_sequence

@@ -1,0 +1,105 @@
+"""A loaded model and its sequences' caches."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ...contracts.backend import CacheId, Drawn, ImageSpan, Prompt, Row, Sliced, Traits
+from ..state.slots import Piece, Slot
+from ..vision.encoder import ImageEncoder
+from .forward import Forward
+from .network import Network
+from .sampler import sample
+
+# MLX keeps freed buffers for reuse, and growing caches free ones of ever new sizes.
+_MOST_IDLE_BUFFER_BYTES = 256 << 20
+
+
+def assert_owner(owner: threading.Thread | None) -> None:
+    if threading.current_thread() is not owner:
+        raise AssertionError("the backend may be used only by the thread that runs run_background_loop")
+
+
+class MlxRunner:
+    def __init__(self, network: Network, forward: Forward, traits: Traits, vocab_size: int) -> None:
+        self.traits = traits
+        self._network, self._forward, self._vocab_size = network, forward, vocab_size
+        self._encoder = ImageEncoder(network)
+        self._slots: dict[CacheId, Slot] = {}
+        self._ids = itertools.count()
+        self._owner = threading.current_thread()
+
+    def _keep(self, slot: Slot) -> CacheId:
+        assert_owner(self._owner)
+        self._slots[cache := next(self._ids)] = slot
+        return cache
+
+    def _slot(self, cache: CacheId) -> Slot:
+        assert_owner(self._owner)
+        return self._slots[cache]
+
+    def new_cache(self) -> CacheId:
+        return self._keep(Slot(self._forward.new_cache()))
+
+    def fork(self, cache: CacheId, length: int) -> CacheId:
+        source = self._slot(cache)
+        self.truncate(forked := self._keep(Slot(self._forward.copy(source.cache), source.length)), length)
+        return forked
+
+    def truncate(self, cache: CacheId, length: int) -> None:
+        slot = self._slot(cache)
+        assert length == slot.length or (self.traits.trimmable and length < slot.length)
+        self._forward.drop(slot.cache, slot.length, slot.length - length)
+        slot.length = length
+
+    def release(self, cache: CacheId) -> None:
+        assert_owner(self._owner)
+        del self._slots[cache]
+
+    def cache_bytes(self, cache: CacheId) -> int:
+        return self._forward.cache_bytes(self._slot(cache).cache)
+
+    def encode_image(self, cache: CacheId, prompt: Prompt, span: ImageSpan) -> Sliced[bool]:
+        slot, known = self._slot(cache), self._encoder.cache.get(span.image.key)
+        slot.images[span.start] = known or (yield from self._encoder.encode(prompt, span))
+        return known is None
+
+    def forget_images(self) -> None:
+        self._encoder.cache.clear()
+
+    def advance(self, rows: Sequence[Row]) -> None:
+        """Run the rows through the model, and draw nothing."""
+        mx.eval(self._launch(rows))
+
+    def _launch(self, rows: Sequence[Row]) -> tuple[mx.array | None, Any]:
+        """The logits, if any row draws, and the rest of the work. Neither is done yet."""
+        pieces = [Piece.whole(self._slot(row.cache), row) for row in rows]
+        assert all(piece.start == piece.slot.length for piece in pieces)
+        logits, rest = self._forward(pieces)
+        mx.async_eval(logits, rest)
+        for slot, row, _, end, _ in pieces:
+            slot.length = end
+            for span in row.prompt.images:
+                if span.end <= end:
+                    slot.images.pop(span.start, None)
+        if logits is not None and logits.shape[-1] > self._vocab_size:
+            logits = logits[:, : self._vocab_size]
+        return logits, rest
+
+    def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
+        logits, rest = self._launch(rows)
+        drawn = iter(() if logits is None else sample(logits, rows, native=self._network.native))
+        mx.eval(rest)
+        if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
+            mx.clear_cache()
+        return [list(itertools.islice(drawn, row.draws)) for row in rows]
+
+    def close(self) -> None:
+        assert_owner(self._owner)
+        self._slots.clear()
+        self._encoder.cache.clear()
+        self._network.close()
+        vars(self._forward).clear()

@@ -1,0 +1,47 @@
+"""What the runner keeps for each sequence."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ...contracts.backend import Row
+
+
+class EncodedImage(NamedTuple):
+    """One row per image token."""
+
+    embeddings: mx.array
+    deep: list[mx.array]  # added after the first few layers, in models that have such
+
+
+@dataclass
+class Slot:
+    cache: Any
+    length: int = 0
+    images: dict[int, EncodedImage] = field(default_factory=dict)  # by start, until they are passed
+    positions: NDArray[np.int32] | None = None  # of the prompt, if rope has three axes
+
+
+class Piece(NamedTuple):
+    """A run of a row's tokens that goes through the model in one pass."""
+
+    slot: Slot
+    row: Row
+    start: int
+    end: int
+    wanted: int  # how many of its last positions need logits
+
+    @classmethod
+    def whole(cls, slot: Slot, row: Row) -> "Piece":
+        return cls(slot, row, row.start, row.start + len(row.tokens), row.draws)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.row.tokens[self.start - self.row.start : self.end - self.row.start]
+
+    @property
+    def has_image(self) -> bool:
+        return any(span.start < self.end and self.start < span.end for span in self.row.prompt.images)

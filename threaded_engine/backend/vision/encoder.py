@@ -1,0 +1,132 @@
+"""Encodes images, and puts their embeddings and positions into a pass."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ...contracts.backend import ImageSpan, Prompt, Sliced
+from ...errors import EngineError
+from ...kernels import slicing
+from ..execution.network import Network
+from ..state.slots import EncodedImage, Piece
+from .lru import ByteLru
+
+_CACHE_BYTES = 256 << 20
+_UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas", "visual_pos_masks", "deepstack_visual_embeds"}
+_PER_TOKEN = "per_layer_inputs"  # made from the token ids alone, so made again for each chunk
+
+
+class ImageEncoder:
+    """Each image is encoded alone, so its embeddings depend on its content and can be cached."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.cache: ByteLru[EncodedImage] = ByteLru(_CACHE_BYTES)
+
+    def encode(self, prompt: Prompt, span: ImageSpan) -> Sliced[EncodedImage]:
+        parts = []
+        for ids, arrays in _tiles(prompt, span):
+            parts.append((yield from self._encode(ids, arrays)))
+        deep = [mx.concatenate(list(layer)) for layer in zip(*(part.deep for part in parts), strict=True)]
+        encoded = EncodedImage(mx.concatenate([part.embeddings for part in parts]), deep)
+        mx.eval(encoded)
+        self.cache.put(span.image.key, encoded, sum(array.nbytes for array in [encoded.embeddings, *deep]))
+        return encoded
+
+    def _encode(self, ids: NDArray[np.int64], arrays: Mapping[str, Any]) -> Sliced[EncodedImage]:
+        inputs = {name: _to_mlx(value) for name, value in arrays.items()}
+        with self._network.routed(), slicing.recording() as milestones:
+            embed = self._network.model.get_input_embeddings
+            features = embed(mx.array(ids[None], mx.int32), inputs.pop("pixel_values"), **inputs)
+        given = {name for name, value in vars(features).items() if value is not None}
+        if unknown := given - _UNDERSTOOD - {_PER_TOKEN}:
+            raise EngineError(f"this model's images need {', '.join(sorted(unknown))}: not supported")
+        deep = features.deepstack_visual_embeds
+        rows = mx.array(np.flatnonzero(ids == ids[0]))
+        encoded = EncodedImage(features.inputs_embeds[0, rows], [] if deep is None else list(deep))
+        del features, inputs
+        yield from slicing.evaluate(milestones)
+        mx.eval(encoded)
+        return encoded
+
+
+def _tiles(prompt: Prompt, span: ImageSpan) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
+    """The token ids and arrays of each part that can be encoded alone, so that slices stay short and
+    memory small. Tiles are such parts if each has a run of image tokens to itself."""
+    ids, arrays = np.array(prompt.token_ids[span.start : span.end]), span.image.arrays
+    rows = _image_rows(prompt, span)
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    stacked = (1, len(runs))
+    if arrays["pixel_values"].ndim != 5 or arrays["pixel_values"].shape[:2] != stacked:
+        return [(ids, arrays)]
+    return [
+        (
+            ids[run],
+            {name: a[:, tile : tile + 1] if a.shape[:2] == stacked else a for name, a in arrays.items()},
+        )
+        for tile, run in enumerate(runs)
+    ]
+
+
+def _to_mlx(value: NDArray[Any]) -> mx.array:
+    return mx.array(value.astype(np.float32) if value.dtype == np.float64 else value)
+
+
+def _image_rows(prompt: Prompt, span: ImageSpan) -> NDArray[np.int64]:
+    """Where the image tokens are within a span: tiles have marker tokens between them."""
+    ids = np.array(prompt.token_ids[span.start : span.end])
+    return np.flatnonzero(ids == ids[0])
+
+
+def _overlaps(piece: Piece) -> list[tuple[NDArray[np.int64], EncodedImage]]:
+    """For each image in a piece: its rows within the piece, and its part that goes there."""
+    found = []
+    for span in piece.row.prompt.images:
+        if span.start < piece.end and piece.start < span.end:
+            positions = _image_rows(piece.row.prompt, span) + span.start
+            first, end = np.searchsorted(positions, [piece.start, piece.end]).tolist()
+            embeddings, deep = piece.slot.images[span.start]
+            part = EncodedImage(embeddings[first:end], [layer[first:end] for layer in deep])
+            found += [(positions[first:end] - piece.start, part)] if end > first else []
+    return found
+
+
+def splice(piece: Piece, embeddings: mx.array) -> mx.array:
+    """A piece's token embeddings, (length, hidden), with its images' in their places."""
+    for rows, part in _overlaps(piece):
+        embeddings[mx.array(rows)] = part.embeddings.astype(embeddings.dtype)
+    return embeddings
+
+
+def image_inputs(network: Network, piece: Piece) -> dict[str, Any]:
+    """The language model's arguments for a piece that has an image."""
+    with network.routed():
+        features = network.model.get_input_embeddings(mx.array([piece.tokens]), None)
+    inputs = {"inputs_embeds": splice(piece, features.inputs_embeds[0])[None]}
+    if (per_token := getattr(features, _PER_TOKEN)) is not None:
+        inputs[_PER_TOKEN] = per_token
+    overlaps = _overlaps(piece)
+    if overlaps and overlaps[0][1].deep:
+        is_image = np.isin(np.arange(piece.end - piece.start), np.concatenate([rows for rows, _ in overlaps]))
+        layers = zip(*(part.deep for _, part in overlaps), strict=True)
+        inputs["visual_pos_masks"] = mx.array(is_image)[None]
+        inputs["deepstack_visual_embeds"] = [mx.concatenate(list(layer)) for layer in layers]
+    return inputs
+
+
+def rope_positions(network: Network, piece: Piece) -> NDArray[np.int32]:
+    """(3, length). Given to every pass: the model's own bookkeeping is for one request at a time."""
+    prompt, slot = piece.row.prompt, piece.slot
+    plain = np.tile(np.arange(piece.start, piece.end, dtype=np.int32), (3, 1))
+    if not prompt.images:
+        return plain
+    if slot.positions is None:
+        grids = np.concatenate([span.image.arrays["image_grid_thw"] for span in prompt.images])
+        positions, _ = network.language_model.get_rope_index(mx.array([prompt.token_ids]), mx.array(grids))
+        slot.positions = np.array(positions, np.int32)[:, 0]
+    delta = int(slot.positions.max()) + 1 - len(prompt.token_ids)
+    known = slot.positions[:, piece.start : piece.end]
+    return np.concatenate([known, plain[:, known.shape[1] :] + delta], axis=1)

@@ -1,0 +1,98 @@
+"""A vision model's own image processor, one image at a time. Runs on any thread."""
+
+import copy
+import hashlib
+import inspect
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ...contracts.backend import ProcessedImage
+from ...errors import ConfigError, describe, suggest
+from ..loading.checkpoints import MlxCheckpoint
+from ..loading.libraries import mlx_vlm_utils
+from .lru import ByteLru
+
+_CACHE_BYTES = 128 << 20
+_ABOUT_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class MlxImageProcessor:
+    def __init__(self, checkpoint: MlxCheckpoint, settings: Mapping[str, Any]) -> None:
+        load = mlx_vlm_utils().load_processor
+        self._processor = load(checkpoint.folder, add_detokenizer=False, trust_remote_code=False)
+        if not hasattr(self._processor, "image_processor"):
+            raise ConfigError(f"{checkpoint.name} has no image processor that mlx-vlm can load")
+        _apply(self._processor.image_processor, settings)
+        self._salt = json.dumps(settings, sort_keys=True).encode()
+        self._lock = threading.Lock()  # a processor changes its tokenizer's settings as it goes
+        self._cache: ByteLru[ProcessedImage] = ByteLru(_CACHE_BYTES)
+
+        config, self._spell = checkpoint.config, checkpoint.tokenizer.convert_ids_to_tokens
+        own_id = getattr(self._processor, "image_token_id", None)
+        ids = [config.get("image_token_id"), config.get("image_token_index"), own_id]
+        self.token_id: int = next((token for token in ids if token is not None), -1)
+        if self.token_id < 0:
+            raise ConfigError(f"{checkpoint.name} does not mark images with an image token: not supported")
+        self._bos_id = checkpoint.tokenizer.bos_token_id
+        self.opener, self.closer = (
+            self._spell(config[key]) if key in config else ""
+            for key in ("vision_start_token_id", "vision_end_token_id")
+        )
+        names = [getattr(self._processor, name, None) for name in ("image_token", "boi_token")]
+        self.placeholders = self._working(
+            [str(name) for name in names if name] or [self._spell(self.token_id)]
+        )
+
+    def _working(self, placeholders: list[str]) -> tuple[str, ...]:
+        """Puts first the placeholder that the processor expands, which also tries the settings."""
+        problem = "it wrote no image token"
+        for placeholder in placeholders:
+            try:
+                if self._run(Image.new("RGB", (64, 64), "grey"), placeholder, "").token_count:
+                    return placeholder, *placeholders
+            except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
+                problem = describe(error)
+        raise ConfigError(f"the image processor failed on a plain image; check image_processor: {problem}")
+
+    def process(self, image: Image.Image) -> ProcessedImage:
+        digest = hashlib.sha256(self._salt + repr(image.size).encode())
+        digest.update(image.tobytes())
+        key = digest.hexdigest()
+        with self._lock:
+            processed = self._cache.get(key) or self._run(image, self.placeholders[0], key)
+            self._cache.put(
+                key, processed, sum(np.asarray(array).nbytes for array in processed.arrays.values())
+            )
+        return processed
+
+    def _run(self, image: Image.Image, placeholder: str, key: str) -> ProcessedImage:
+        if min(image.size) < 4:  # processors would take so short an axis for the colour channels
+            image = image.resize((image.width * 4, image.height * 4), Image.Resampling.NEAREST)
+        output = self._processor(text=[placeholder], images=[image], add_special_tokens=False)
+        ids = [
+            token for token in np.asarray(output["input_ids"]).reshape(-1).tolist() if token != self._bos_id
+        ]
+        text = self._processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        arrays = {name: np.array(value) for name, value in output.items() if name not in _ABOUT_THE_TEXT}
+        return ProcessedImage(key, text, ids.count(self.token_id), arrays)
+
+
+def _apply(processor: Any, settings: Mapping[str, Any]) -> None:
+    """As attributes: the same names given as keywords to a call are ignored."""
+    known = [name for name in dir(processor) if not name.startswith("_")]
+    for name, value in settings.items():
+        if name not in known or inspect.isroutine(getattr(processor, name)):
+            raise ConfigError(
+                f"image_processor.{name} is not a setting of {type(processor).__name__}{suggest(name, known)}"
+            )
+        old = getattr(processor, name)
+        if isinstance(old, bool) != isinstance(value, bool) and None not in (old, value):
+            raise ConfigError(f"image_processor.{name} must be of the same type as its default, {old!r}")
+        if isinstance(value, dict) and old is not None and not isinstance(old, dict):
+            value = type(old)(**value)  # transformers' SizeDict
+        setattr(processor, name, copy.deepcopy(value))

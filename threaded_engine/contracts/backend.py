@@ -1,0 +1,192 @@
+"""What the engine needs from a backend. Nothing here is a tensor, so tests can script all of it."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from ..config.settings import Footprint, Machine
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+T = TypeVar("T")
+
+# Long work on the owner thread. It yields between short slices, so that streams keep flowing.
+Sliced: TypeAlias = Generator[None, None, T]
+
+CacheId: TypeAlias = int
+
+
+@dataclass(frozen=True, eq=False)
+class ProcessedImage:
+    key: str  # of the pixels and the processor's settings
+    text: str  # what stands for the image in a prompt
+    token_count: int  # of image tokens in that text
+    arrays: Mapping[str, Any]  # the encoder's inputs, as NumPy arrays
+
+
+class ImageSpan(NamedTuple):
+    """The positions from an image's first image token to just past its last."""
+
+    start: int
+    end: int
+    image: ProcessedImage
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: list[int]
+    images: tuple[ImageSpan, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # None if no logprobs are wanted
+    stream: int = 0  # with a position, names that position's random numbers
+
+
+@dataclass
+class Row:
+    """One sequence's share of a step: `tokens` go into `cache` at position `start`, and a next
+    token is drawn after each of the last `draws` of them."""
+
+    cache: CacheId
+    start: int
+    tokens: list[int]
+    draws: int
+    prompt: Prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    history: Sequence[int] = ()  # at least the tokens before `start`, for penalties
+    allowed: bytes | None = None  # a bit per token, lowest first
+
+
+class Drawn(NamedTuple):
+    token: int  # -1 if the logits were not finite
+    logprob: float = 0.0
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What loading and probing a model found out."""
+
+    footprint: Footprint
+    trimmable: bool  # whether a cache can go back to any earlier position
+    batching: str  # fused, ragged, decode or single: see backend/probe.py
+    whole_images: bool = False  # it attends both ways inside an image
+
+
+class Runner(Protocol):
+    """A loaded model and its caches. Only the owner thread may use it."""
+
+    traits: Traits
+
+    def new_cache(self) -> CacheId: ...
+
+    def fork(self, cache: CacheId, length: int) -> CacheId:
+        """A cheap copy of the first `length` positions: all of them, unless caches are trimmable."""
+
+    def truncate(self, cache: CacheId, length: int) -> None: ...
+
+    def release(self, cache: CacheId) -> None: ...
+
+    def cache_bytes(self, cache: CacheId) -> int: ...
+
+    def encode_image(self, cache: CacheId, prompt: Prompt, span: ImageSpan) -> Sliced[bool]:
+        """Must finish before a row of `cache` reaches the span. Returns False if it was cached."""
+
+    def forget_images(self) -> None: ...
+
+    def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
+        """After an exception, the rows' caches are fit only to be released."""
+
+    def close(self) -> None: ...
+
+
+class ToolFormat(NamedTuple):
+    """How a model writes a tool call. `end` is empty if a call runs to the end of the output."""
+
+    start: str
+    end: str
+    parse: Callable[[str, Any], Any]
+
+
+class ImageProcessor(Protocol):
+    """Thread-safe."""
+
+    placeholders: tuple[str, ...]  # what a chat template may write for an image
+    token_id: int
+    opener: str  # written around an image by a template, so a raw prompt needs them added
+    closer: str
+
+    def process(self, image: "PIL.Image.Image") -> ProcessedImage: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A model's files, fetched and checked, with no weights read."""
+
+    name: str
+    folder: Path
+    vocab_size: int
+    context_length: int
+    generation_config: Mapping[str, Any]
+    eos_token_ids: frozenset[int]
+    tokenizer: Any  # a fast tokenizer of transformers
+    chat_template: str | Mapping[str, str] | None
+    vision: bool = False
+
+
+class Backend(Protocol):
+    kernels: str  # the instruction set, or "stock"
+
+    # From any thread.
+
+    def select_device(self, device: str) -> None: ...
+
+    def machine(self) -> Machine: ...
+
+    def fetch(self, model: str) -> Checkpoint: ...
+
+    def estimate(
+        self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False
+    ) -> Footprint: ...
+
+    def tool_format(self, checkpoint: Checkpoint, template: str) -> ToolFormat | None: ...
+
+    def image_processor(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> ImageProcessor: ...
+
+    def is_follower(self) -> bool:
+        """Whether this process is a rank other than 0."""
+
+    # From the owner thread.
+
+    def claim(self, on_lost: Callable[[str], None]) -> None:
+        """Make the calling thread the owner. If it gets stuck for good, another calls `on_lost`."""
+
+    def follow(self) -> None:
+        """On a follower: carry out rank 0's orders until it exits."""
+
+    def load(
+        self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False
+    ) -> Sliced[Runner]: ...
+
+    def set_threads(self, count: int) -> None: ...
+
+    def call_on_all_ranks(self, name: str, argument: Any) -> list[Any]: ...
+
+    def heartbeat(self) -> float | None:
+        """Keep other ranks alive. Returns the seconds until it must be called again, if ever."""
+
+    def release_memory(self) -> None: ...
+
+    def close(self) -> None: ...

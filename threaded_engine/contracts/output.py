@@ -1,0 +1,124 @@
+"""What a host gets back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias, TypedDict
+
+from ..errors import ConfigError
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "abort", "error"]
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str  # a JSON object, as text
+
+
+class ToolCall(TypedDict):
+    """In OpenAI's shape, so that it can go back into the next turn's messages as it is."""
+
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """From the model's own distribution: before temperature, penalties, bias and grammar."""
+
+    token_id: int
+    token_bytes: bytes
+    logprob: float
+    top: list["TokenLogprob"] = field(default_factory=list)
+
+
+@dataclass
+class RequestOutput:
+    """One choice's news. The `new_` fields and `logprobs` cover the time since its last output."""
+
+    request_id: str
+    index: int = 0
+    model: str = ""
+    new_token_ids: list[int] = field(default_factory=list)
+    new_text: str = ""
+    output_token_ids: list[int] = field(default_factory=list)
+    output_text: str = ""
+    new_reasoning: str = ""
+    new_tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_str: str | None = None
+    error: str | None = None
+    finished: bool = False
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    logprobs: list[TokenLogprob] | None = None
+    reasoning_tokens: int = 0  # how many of the completion tokens were thinking
+
+
+RequestStreamCallback: TypeAlias = Callable[[list[RequestOutput]], object]
+
+
+def merge(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
+    """One output that says what two outputs of a choice say."""
+    no_logprobs = earlier.logprobs is None and later.logprobs is None
+    return replace(
+        later,
+        new_token_ids=earlier.new_token_ids + later.new_token_ids,
+        new_text=earlier.new_text + later.new_text,
+        new_reasoning=earlier.new_reasoning + later.new_reasoning,
+        new_tool_calls=earlier.new_tool_calls + later.new_tool_calls,
+        logprobs=None if no_logprobs else (earlier.logprobs or []) + (later.logprobs or []),
+        finish_reason=later.finish_reason or earlier.finish_reason,
+        finished=later.finished or earlier.finished,
+    )
+
+
+class Unread:
+    """Outputs that wait for a reader: at most one per choice, so a slow reader costs no more than
+    the text itself. A request's `finished` output comes after its others. Not thread-safe."""
+
+    def __init__(self, aggregate: bool = True) -> None:
+        self._aggregate = aggregate
+        self._outputs: dict[tuple[str, int], RequestOutput] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._outputs)
+
+    def put(self, output: RequestOutput) -> None:
+        key = output.request_id, output.index
+        earlier = self._outputs.pop(key, None) if output.finished else self._outputs.get(key)
+        self._outputs[key] = merge(earlier, output) if earlier and self._aggregate else output
+
+    def take_one(self) -> RequestOutput | None:
+        if not self._outputs:
+            return None
+        unfinished = (key for key, output in self._outputs.items() if not output.finished)
+        return self._outputs.pop(next(unfinished, next(iter(self._outputs))))
+
+    def take_all(self) -> list[RequestOutput]:
+        outputs, self._outputs = list(self._outputs.values()), {}
+        return outputs
+
+
+@dataclass
+class RequestStreamState:
+    """Decides when a choice has gathered enough tokens for an output."""
+
+    stream_interval: int = 1
+    sent_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stream_interval, int) or self.stream_interval < 1:
+            raise ConfigError(
+                f"stream_interval must be a whole number from 1 up, not {self.stream_interval!r}"
+            )
+
+    def should_send(self, total_tokens: int, finished: bool) -> bool:
+        gathered = total_tokens - self.sent_tokens
+        return finished or gathered >= (self.stream_interval if self.sent_tokens else 1)
+
+    def mark_sent(self, total_tokens: int) -> None:
+        self.sent_tokens = total_tokens

@@ -1,0 +1,111 @@
+"""What a host sends."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ..config.generation import GenerationConfig
+from ..errors import RequestError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageSource: TypeAlias = "Image | bytes | str | os.PathLike[str]"
+
+
+@dataclass(frozen=True)
+class TextData:
+    """Raw text: no chat template is applied."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str):
+            raise RequestError(f"TextData takes a string, not {type(self.text).__name__}")
+
+
+@dataclass(frozen=True)
+class TokenData:
+    token_ids: Sequence[int]
+
+    def __post_init__(self) -> None:
+        try:
+            given = list(self.token_ids)
+            ids = list(map(operator.index, given))
+        except TypeError as error:
+            raise RequestError(f"TokenData takes a list of integer token ids: {error}") from None
+        if bool in map(type, given):
+            raise RequestError("TokenData takes integer token ids, not True or False")
+        if min(ids, default=0) < 0:
+            raise RequestError(f"token id {min(ids)} is negative")
+        object.__setattr__(self, "token_ids", ids)
+
+
+@dataclass(frozen=True)
+class ImageData:
+    """A PIL image, the bytes of an image file, or its path."""
+
+    image: ImageSource
+
+    def __post_init__(self) -> None:
+        from PIL.Image import Image
+
+        if not isinstance(self.image, Image | bytes | bytearray | memoryview | str | os.PathLike):
+            raise RequestError(
+                f"an image is a PIL image, encoded bytes or a path, not {type(self.image).__name__}"
+            )
+
+
+@dataclass(frozen=True)
+class ChatData:
+    """A conversation, in OpenAI's shapes, that goes through the model's chat template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    _: KW_ONLY
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not _is_list_of(self.messages, Mapping) or not self.messages:
+            raise RequestError('messages must be a list of at least one {"role": ..., "content": ...}')
+        if self.tools is not None and not _is_list_of(self.tools, Mapping):
+            raise RequestError('tools must be a list of {"type": "function", "function": {...}}')
+        if self.template_kwargs is not None and not isinstance(self.template_kwargs, Mapping):
+            raise RequestError("template_kwargs must be a mapping")
+
+
+Data: TypeAlias = TextData | TokenData | ImageData | ChatData
+
+
+@dataclass(frozen=True)
+class Request:
+    """A lower `priority` is served first."""
+
+    request_id: str
+    inputs: Sequence[Data]
+    generation_config: GenerationConfig | None = None
+    priority: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.request_id, str) or not self.request_id:
+            raise RequestError(f"request_id must be a string that is not empty, not {self.request_id!r}")
+        if not _is_list_of(self.inputs, Data):
+            raise RequestError(
+                "inputs must be a list of TextData, TokenData and ImageData, or of one ChatData"
+            )
+        if not self.inputs:
+            raise RequestError("the prompt is empty: inputs has no items")
+        if len(self.inputs) > 1 and any(isinstance(item, ChatData) for item in self.inputs):
+            raise RequestError("a ChatData must be the only item of inputs")
+        if not isinstance(self.generation_config, GenerationConfig | None):
+            raise RequestError("generation_config must be a GenerationConfig or None")
+        if not isinstance(self.priority, int) or isinstance(self.priority, bool):
+            raise RequestError(f"priority must be an integer, not {self.priority!r}")
+        object.__setattr__(self, "inputs", list(self.inputs))
+
+
+def _is_list_of(items: object, kind: Any) -> bool:
+    return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)

@@ -1,0 +1,1 @@
+"""Reuses what earlier sequences have computed."""

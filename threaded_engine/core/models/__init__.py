@@ -1,0 +1,1 @@
+"""A model's life: loading, reloading, sleeping and retiring."""

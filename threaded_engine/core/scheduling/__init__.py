@@ -1,0 +1,1 @@
+"""Sequences, and the plan of each step."""

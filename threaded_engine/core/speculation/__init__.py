@@ -1,0 +1,1 @@
+"""Drafts tokens, for the model to check several in one step."""

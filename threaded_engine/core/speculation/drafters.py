@@ -1,0 +1,179 @@
+"""Sources of drafted tokens. The target model checks every one, so a drafter can only cost time."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ...contracts.backend import CacheId, Runner
+from ..scheduling.sequence import Sequence
+
+
+class StepCost:
+    """Learns how long a step takes for a number of tokens: about the larger of the time to read the
+    weights and the time for the arithmetic."""
+
+    def __init__(self) -> None:
+        self._floor = self._per_token = 0.0
+        self._steps = 0
+
+    @property
+    def known(self) -> bool:
+        return self._floor > 0
+
+    def __call__(self, tokens: int) -> float:
+        return math.cbrt(self._floor**3 + (self._per_token * tokens) ** 3) if tokens else 0
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        seconds = max(seconds, 1e-6)
+        if not self.known:  # a first guess: the two times are equal at six tokens
+            self._per_token = seconds / max(tokens, 6)
+            self._floor = 6 * self._per_token
+        self._steps += 1
+        error = max(-0.7, min(0.7, math.log(seconds / self(tokens)))) * max(0.15, 1 / self._steps**0.5)
+        arithmetic = (self._per_token * tokens / self(tokens)) ** 3
+        self._floor *= math.exp(error * (1 - arithmetic))
+        self._per_token *= math.exp(error * arithmetic)
+
+
+class Offer(NamedTuple):
+    """What a drafter could do for a sequence just now."""
+
+    length: int
+    chance: float  # that a token is accepted, before this sequence has shown better or worse
+    setup_seconds: float = 0  # paid once, before its first draft
+
+
+class Drafter(Protocol):
+    def offer(self, sequence: Sequence, most: int) -> Offer | None: ...
+
+    def pass_seconds(self, rows: int) -> float:
+        """The time to draft one more token for this many sequences."""
+
+    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """At most that many tokens for each."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+class NgramDrafter:
+    """Looks up the sequence's last few tokens in its own past, and drafts what followed them."""
+
+    # A longer match is likelier to go on.
+    _CHANCES = ((12, 0.9), (6, 0.75), (3, 0.5), (2, 0.3))
+
+    def __init__(self) -> None:
+        self._texts: dict[Sequence, str] = {}  # a character per token, so that str.rfind searches
+        self._sources: dict[Sequence, int] = {}
+
+    def offer(self, sequence: Sequence, most: int) -> Offer | None:
+        text = self._texts.get(sequence, "")
+        text = self._texts[sequence] = text + "".join(
+            chr(token % 0x110000) for token in sequence.tokens[len(text) :]
+        )
+        best = None
+        for size, chance in reversed(self._CHANCES):
+            at = text.rfind(text[-size:], 0, len(text) - 1)
+            if at < 0:
+                break
+            self._sources[sequence], best = at + size, Offer(most, chance)
+        return best
+
+    def pass_seconds(self, rows: int) -> float:
+        return 0
+
+    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        drafts = {}
+        for sequence, length in lengths.items():
+            found = sequence.tokens[self._sources[sequence] :][:length]
+            drafts[sequence] = (found * length)[:length]  # a match near the end is a loop
+        return drafts
+
+    def forget(self, sequence: Sequence) -> None:
+        self._texts.pop(sequence, None)
+        self._sources.pop(sequence, None)
+
+
+@dataclass
+class _Shadow:
+    """A sequence as the draft model has seen it: `confirmed` true tokens, then its own guesses."""
+
+    cache: CacheId
+    confirmed: int
+    guesses: list[int]
+
+
+class ModelDrafter:
+    """A small model. It draws with the request's own random numbers, so it agrees with the target
+    about as often when sampling as when greedy. It reads a sequence only once asked to draft."""
+
+    _CHANCE = 0.7
+    _CATCH_UP_TOKENS = 256  # per step
+
+    def __init__(self, runner: Runner, vocab_size: int) -> None:
+        self._runner, self._vocab_size = runner, vocab_size
+        self._shadows: dict[Sequence, _Shadow] = {}
+        self._unreadable: set[Sequence] = set()
+        self._cost = StepCost()
+
+    def offer(self, sequence: Sequence, most: int) -> Offer | None:
+        if sequence.images or sequence in self._unreadable:
+            return None
+        shadow = self._shadows.get(sequence)
+        behind = sequence.length - (shadow.confirmed + len(shadow.guesses) if shadow else 0)
+        return Offer(most, self._CHANCE, self._cost(behind) - self._cost(1) if behind > 2 else 0)
+
+    def pass_seconds(self, rows: int) -> float:
+        return self._cost(rows)
+
+    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in lengths}
+        rows, allowance = {}, self._CATCH_UP_TOKENS + 2 * len(lengths)
+        for sequence in lengths:
+            shadow = self._synchronise(sequence)
+            tokens = sequence.tokens[shadow.confirmed : shadow.confirmed + max(allowance, 2)]
+            # Models that share a tokenizer may still pad their vocabularies differently.
+            if max([*tokens, *sequence.prepared.sampling.logit_bias]) >= self._vocab_size:
+                self._unreadable.add(sequence)
+                continue
+            allowance -= len(tokens)
+            start, shadow.confirmed = shadow.confirmed, shadow.confirmed + len(tokens)
+            rows[sequence] = sequence.row(
+                shadow.cache, start, tokens, int(shadow.confirmed == sequence.length)
+            )
+        while rows:
+            began = time.perf_counter()
+            results = self._runner.run(list(rows.values()))
+            self._cost.observe(sum(len(row.tokens) for row in rows.values()), time.perf_counter() - began)
+            drawn = {
+                sequence: result[0].token for sequence, result in zip(rows, results, strict=True) if result
+            }
+            rows = {}
+            for sequence, token in drawn.items():
+                shadow = self._shadows[sequence]
+                if 0 <= token < self._vocab_size:
+                    drafts[sequence].append(token)
+                    if len(drafts[sequence]) < lengths[sequence]:
+                        rows[sequence] = sequence.row(
+                            shadow.cache, sequence.length + len(shadow.guesses), [token], 1
+                        )
+                        shadow.guesses.append(token)
+        return drafts
+
+    def _synchronise(self, sequence: Sequence) -> _Shadow:
+        if sequence not in self._shadows:
+            self._shadows[sequence] = _Shadow(self._runner.new_cache(), 0, [])
+        shadow = self._shadows[sequence]
+        for guess, token in zip(shadow.guesses, sequence.tokens[shadow.confirmed : -1], strict=False):
+            if guess != token:
+                break
+            shadow.confirmed += 1
+        shadow.guesses = []
+        self._runner.truncate(shadow.cache, shadow.confirmed)
+        return shadow
+
+    def forget(self, sequence: Sequence) -> None:
+        self._unreadable.discard(sequence)
+        if shadow := self._shadows.pop(sequence, None):
+            self._runner.release(shadow.cache)

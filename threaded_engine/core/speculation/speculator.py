@@ -1,0 +1,96 @@
+"""Chooses how many tokens to draft for each sequence in a step."""
+
+import heapq
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from ..scheduling.sequence import Sequence
+from .drafters import Drafter, Offer, StepCost
+
+_LONGEST_DRAFT = 12
+_MARGIN = 1.04  # drafting must promise this much more speed, as the estimates are rough
+_HORIZON = 128  # the most future tokens that a drafter's set-up is charged to
+
+
+@dataclass
+class _Record:
+    """Recent verdicts on one kind of offer. They fade, so that a drafter gets another chance."""
+
+    accepted: float = 0
+    checked: float = 0
+
+    def chance(self, prior: float) -> float:
+        return (self.accepted + 3 * prior) / (self.checked + 3)
+
+    def add(self, accepted: int, checked: int) -> None:
+        keep = 0.9 if checked else 0.985
+        self.accepted, self.checked = keep * self.accepted + accepted, keep * self.checked + checked
+
+
+class Speculator:
+    """A `fixed_length` of 0 adapts to acceptance and to the measured cost of a step."""
+
+    def __init__(self, drafter: Drafter, cost: StepCost, fixed_length: int) -> None:
+        self.drafter, self.fixed_length, self._cost = drafter, fixed_length, cost
+        self._records: dict[Sequence, dict[float, _Record]] = defaultdict(lambda: defaultdict(_Record))
+        self._offers: dict[Sequence, Offer] = {}
+
+    def propose(self, decodes: list[Sequence], spare_tokens: int) -> dict[Sequence, list[int]]:
+        self._offers = {}
+        if spare_tokens <= 0 or not (self.fixed_length or self._could_pay(len(decodes))):
+            return {}
+        for sequence in decodes:
+            most = min(self.fixed_length or _LONGEST_DRAFT, sequence.remaining - 1)
+            # A constraint must see each token before it can say what may follow.
+            if most > 0 and not sequence.constraint and (offer := self.drafter.offer(sequence, most)):
+                self._offers[sequence] = offer
+        if not self._offers:
+            return {}
+        picks = self._likeliest_tokens(spare_tokens)
+        count = len(picks) if self.fixed_length else self._best_count(picks, len(decodes))
+        return self.drafter.draft(Counter(sequence for sequence, _, _ in picks[:count]))
+
+    def _could_pay(self, rows: int) -> bool:
+        """False when the batch is so bound by arithmetic that even a sure token gains nothing."""
+        return rows > 0 and self._cost.known and 2 * self._cost(rows) > _MARGIN * self._cost(2 * rows)
+
+    def _likeliest_tokens(self, most: int) -> list[tuple[Sequence, int, float]]:
+        """(sequence, depth, chance that the draft holds that far), the likeliest first."""
+        chances = {
+            s: self._records[s][offer.chance].chance(offer.chance) for s, offer in self._offers.items()
+        }
+        heap = [(-chance, sequence.arrival, 1, sequence) for sequence, chance in chances.items()]
+        heapq.heapify(heap)
+        picks: list[tuple[Sequence, int, float]] = []
+        while heap and len(picks) < most and (self.fixed_length or -heap[0][0] > 0.1):
+            chance, order, depth, sequence = heapq.heappop(heap)
+            picks.append((sequence, depth, -chance))
+            if depth < self._offers[sequence].length:
+                heapq.heappush(heap, (chance * chances[sequence], order, depth + 1, sequence))
+        return picks
+
+    def _best_count(self, picks: list[tuple[Sequence, int, float]], rows: int) -> int:
+        """How many of the picks give the most tokens a second."""
+        best_count, best_rate = 0, _MARGIN * rows / self._cost(rows)
+        tokens, drafting = float(rows), 0.0
+        rows_at: Counter[int] = Counter()
+        for count, (sequence, depth, chance) in enumerate(picks, 1):
+            tokens += chance
+            drafting += self.drafter.pass_seconds(rows_at[depth] + 1) - self.drafter.pass_seconds(
+                rows_at[depth]
+            )
+            rows_at[depth] += 1
+            if depth == 1:
+                drafting += self._offers[sequence].setup_seconds * 2 / min(sequence.remaining, _HORIZON)
+            if (rate := tokens / (self._cost(rows + count) + drafting)) > best_rate:
+                best_count, best_rate = count, rate
+        return best_count
+
+    def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        if offer := self._offers.get(sequence):
+            self._records[sequence][offer.chance].add(accepted, min(drafted, accepted + 1))
+
+    def forget(self, sequence: Sequence) -> None:
+        self._records.pop(sequence, None)
+        self._offers.pop(sequence, None)
+        self.drafter.forget(sequence)

@@ -1,0 +1,106 @@
+#include "base/pool.h"
+
+#include <chrono>
+#include <utility>
+
+namespace te {
+namespace {
+
+// Long enough to bridge the Python between two steps.
+constexpr auto kSpinTime = std::chrono::microseconds(600);
+
+// Yields now and then: the engine's other threads may need this core.
+void relax(long turn) {
+  if (turn % 256 == 255) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : seats_(std::max(threads, 1)) {
+  try {
+    for (int seat = 1; seat < size(); seat++) threads_.emplace_back(&Pool::serve, this, seat);
+  } catch (const std::system_error&) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (auto& thread : threads_) thread.join();
+}
+
+void Pool::dispatch(long count, const void* task, Call call) {
+  if (count <= 1 || size() == 1) {
+    for (long index = 0; index < count; index++) call(task, index, seats_[0].scratch);
+    return;
+  }
+  task_ = task, call_ = call;
+  for (int seat = 0; seat < size(); seat++) {
+    seats_[seat].next.store(ceil_div(count * seat, size()), std::memory_order_relaxed);
+    seats_[seat].end = ceil_div(count * (seat + 1), size());
+  }
+  job_++;
+  if (sleeping_ > 0) {
+    { std::lock_guard lock(mutex_); }
+    wake_.notify_all();
+  }
+  take_tasks(0);
+  // Only threads that joined are waited for, so one that has no core just now costs nothing.
+  job_++;
+  for (long turn = 0; helping_ > 0; turn++) relax(turn);
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void Pool::take_tasks(int seat) {
+  try {
+    for (int step = 0; step < size(); step++) {
+      Seat& owner = seats_[(seat + step) % size()];
+      for (long index; (index = owner.next.fetch_add(1, std::memory_order_relaxed)) < owner.end;) {
+        call_(task_, index, seats_[seat].scratch);
+      }
+    }
+  } catch (...) {
+    std::lock_guard lock(mutex_);
+    failure_ = std::current_exception();
+  }
+}
+
+void Pool::serve(int seat) {
+  for (uint64_t job = 0; (job = await_job(job));) {
+    helping_++;
+    if (job_ == job) take_tasks(seat);
+    helping_--;
+  }
+}
+
+// The number of the next open job, or 0 when the pool stops.
+uint64_t Pool::await_job(uint64_t last) {
+  auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (long turn = 0; !stopping_; turn++) {
+    const uint64_t job = job_;
+    if (job % 2 && job != last) return job;
+    relax(turn);
+    if (turn % 256 == 255 && std::chrono::steady_clock::now() > deadline) {
+      std::unique_lock lock(mutex_);
+      sleeping_++;
+      wake_.wait(lock, [&] { return stopping_ || job_ != job; });
+      sleeping_--;
+      deadline = std::chrono::steady_clock::now() + kSpinTime;
+    }
+  }
+  return 0;
+}
+
+}  // namespace te

@@ -1,0 +1,144 @@
+// The Python bindings. Import mlx.core first: that loads the libmlx that this module links to.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/dispatch.h"
+#include "binding/ops.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace te;
+using ops::Array, ops::MaybeArray;
+
+namespace {
+
+Array evaluated(const Array& a) {
+  Array result = dense(a, a.dtype());
+  result.eval();
+  return result;
+}
+
+Numbers numbers_of(const Array& a) {
+  require(a.dtype() == mx::float32 || a.dtype() == mx::float16 || a.dtype() == mx::bfloat16,
+          "weights must be float32, float16 or bfloat16");
+  return {a.dtype() == mx::float32   ? Format::F32
+          : a.dtype() == mx::float16 ? Format::F16
+                                     : Format::BF16,
+          a.data<char>()};
+}
+
+std::vector<float> floats_of(const Array& a) {
+  const Array floats = evaluated(dense(a));
+  return {floats.data<float>(), floats.data<float>() + floats.size()};
+}
+
+Matrix pack(Arena& arena, const Array& lazy_weights, int bits) {
+  require(lazy_weights.ndim() == 2, "a matrix has two axes");
+  const Array weights = evaluated(lazy_weights);
+  const auto pool = current_pool();
+  std::lock_guard lock(pool->in_use);
+  return bits ? Matrix::quantize(*pool, arena, weights.shape(0), weights.shape(1), bits, numbers_of(weights))
+              : Matrix::dense(*pool, arena, weights.shape(0), weights.shape(1), numbers_of(weights));
+}
+
+Matrix pack_affine(Arena& arena, const Array& lazy_codes, const Array& lazy_scales, const Array& lazy_offsets,
+                   int bits, int group) {
+  const Array codes = evaluated(lazy_codes), scales = evaluated(lazy_scales),
+              offsets = evaluated(lazy_offsets);
+  require(codes.ndim() == 2 && codes.dtype() == mx::uint32 && scales.ndim() == 2 &&
+              scales.shape() == offsets.shape() && scales.shape(0) == codes.shape(0) &&
+              long(scales.shape(1)) * group * bits == codes.shape(1) * 32L,
+          "codes, scales and offsets do not fit each other");
+  const auto pool = current_pool();
+  std::lock_guard lock(pool->in_use);
+  return Matrix::affine(*pool, arena, codes.shape(0), long(scales.shape(1)) * group, bits, group,
+                        codes.data<uint32_t>(), numbers_of(scales), numbers_of(offsets));
+}
+
+void bind_weights(nb::module_& m) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Matrix>(m, "Matrix")
+      .def_prop_ro("outputs", &Matrix::outputs)
+      .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def("set_bias", [](Matrix& matrix, const Array& bias) {
+        require(long(bias.size()) == matrix.outputs(), "the bias does not fit the matrix");
+        matrix.set_bias({Format::F32, floats_of(bias).data()});
+      });
+  nb::class_<Arena>(m, "Arena")
+      .def(nb::init<>())
+      .def("pack", pack, "weights"_a, "bits"_a = 0, WithoutGil())
+      .def("pack_affine", pack_affine, WithoutGil());
+  nb::class_<ops::Experts>(m, "Experts").def(nb::init<std::vector<Matrix>>());
+}
+
+void bind_decoder(nb::module_& m) {
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, const Array& weight, float eps) {
+    new (self) Norm{floats_of(weight), eps};
+  });
+  using MaybeNorm = std::optional<Norm>;
+  nb::class_<Layer>(m, "Layer")
+      .def(nb::init<Norm, Norm, MaybeNorm, MaybeNorm, Matrix, Matrix, Matrix, Matrix, Matrix, Matrix,
+                    Matrix>(),
+           "attention_norm"_a, "mlp_norm"_a, "query_norm"_a.none(), "key_norm"_a.none(), "query"_a, "key"_a,
+           "value"_a, "output"_a, "gate"_a, "up"_a, "down"_a);
+  nb::class_<PagedCache>(m, "PagedCache")
+      .def("copy", [](const PagedCache& cache) { return cache; })
+      .def("truncate", &PagedCache::truncate)
+      .def_prop_ro("nbytes", &PagedCache::bytes);
+  nb::class_<Decoder>(m, "Decoder")
+      .def("__init__",
+           [](Decoder* self, std::vector<Layer> layers, Norm norm, Matrix head, long head_dim, float scale,
+              const Array& periods, bool traditional, float rope_scale) {
+             require(head_dim > 0, "head_dim must be positive");
+             const Layer& first = layers.at(0);
+             const Heads heads{first.query.outputs() / head_dim, first.key.outputs() / head_dim, head_dim,
+                               head_dim, scale};
+             new (self) Decoder(std::move(layers), norm, head, heads,
+                                {long(periods.size()), traditional, rope_scale}, floats_of(periods));
+           })
+      .def_prop_ro("bytes_per_token",
+                   [](const Decoder& decoder) { return decoder.page_bytes() / kPageTokens; })
+      .def("new_cache", [](const Decoder& decoder) { return PagedCache(decoder.page_bytes()); });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  // A host may exit with a model loaded, and that is no leak.
+  nb::set_leak_warnings(false);
+  m.def("isa", [] { return kernels().name; });
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Kernels* table : supported_kernels()) names.push_back(table->name);
+    return names;
+  });
+  m.def("set_threads", [](int count) {
+    if (!thread_pool || thread_pool->size() != count)
+      thread_pool = count ? std::make_shared<Pool>(count) : nullptr;
+  });
+  m.def("free_large_buffers", [] {
+    if (thread_pool) thread_pool->free_large_buffers();
+  });
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::Silu)
+      .value("gelu", Activation::Gelu)
+      .value("gelu_approx", Activation::GeluTanh);
+  bind_weights(m);
+  bind_decoder(m);
+
+  m.def("linear", ops::linear);
+  m.def("embed", ops::embed);
+  m.def("expert_linear", ops::expert_linear);
+  m.def("norm", ops::norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "centred"_a);
+  m.def("activate", ops::activate, "x"_a, "kind"_a, "factor"_a.none() = nb::none());
+  m.def("rope", ops::rope);
+  m.def("attention", ops::attention, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a,
+        "mask"_a.none(), "sinks"_a.none(), "oldest"_a);
+  m.def("sample", ops::sample);
+  m.def("decode", ops::decode);
+}

@@ -1,0 +1,95 @@
+// Makes a function over evaluated arrays into a lazy MLX operation on the CPU.
+#pragma once
+
+#include <functional>
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/mlx.h"
+#include "mlx/primitives.h"
+#include "base/pool.h"
+
+namespace te {
+
+namespace mx = mlx::core;
+
+// What a kernel may know of an array. Holding the array itself would stop MLX from reusing buffers.
+struct Tensor {
+  void* address;
+  mx::Shape shape;
+  mx::Strides strides;
+  long size;
+
+  explicit Tensor(const mx::array& a)
+      : address(const_cast<char*>(a.data<char>())), shape(a.shape()), strides(a.strides()), size(a.size()) {}
+
+  template <class T = float> T* data() const { return static_cast<T*>(address); }
+  long columns() const { return shape.empty() ? 1 : shape.back(); }
+  long rows() const { return size / std::max(columns(), 1L); }
+};
+
+using Tensors = std::vector<Tensor>;
+using Body = std::function<void(Pool&, const Tensors& inputs, const Tensor& output)>;
+
+// The pool of the engine that owns the calling thread.
+inline thread_local std::shared_ptr<Pool> thread_pool;
+
+inline std::shared_ptr<Pool> current_pool() {
+  if (!thread_pool) throw std::logic_error("this thread has no kernel pool: call set_threads first");
+  return thread_pool;
+}
+
+inline mx::Stream cpu() { return mx::default_stream(mx::Device::cpu); }
+
+class Kernel : public mx::UnaryPrimitive {
+ public:
+  Kernel(const char* name, int columns, Body body)
+      : UnaryPrimitive(cpu()),
+        name_(name),
+        columns_(columns),
+        body_(std::move(body)),
+        pool_(current_pool()) {}
+
+  const char* name() const override { return name_; }
+  void eval_gpu(const std::vector<mx::array>&, mx::array&) override { throw std::logic_error("CPU only"); }
+
+  // The inputs may not be computed yet: take their addresses here, and read them in the task.
+  void eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) override {
+    output.set_data(mx::allocator::malloc(output.nbytes()));
+    if (output.size() == 0) return;
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [body = body_, pool = pool_, in = Tensors(inputs.begin(), inputs.end()), out = Tensor(output)] {
+          std::lock_guard lock(pool->in_use);
+          body(*pool, in, out);
+        });
+  }
+
+  // For row-wise kernels that a model calls inside mx.compile(shapeless=True).
+  std::vector<mx::Shape> output_shapes(const std::vector<mx::array>& inputs) override {
+    mx::Shape shape = inputs[0].shape();
+    if (columns_) shape.back() = columns_;
+    return {shape};
+  }
+
+ private:
+  const char* name_;
+  int columns_;  // 0 if the output is shaped like the first input
+  Body body_;
+  std::shared_ptr<Pool> pool_;
+};
+
+inline mx::array lazy(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector<mx::array> inputs,
+                      Body body) {
+  const int columns = shape == inputs[0].shape() ? 0 : shape.back();
+  return mx::array(std::move(shape), dtype, std::make_shared<Kernel>(name, columns, std::move(body)),
+                   std::move(inputs));
+}
+
+inline mx::array dense(const mx::array& a, mx::Dtype dtype = mx::float32) {
+  return mx::contiguous(mx::astype(a, dtype, cpu()), false, cpu());
+}
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+}  // namespace te

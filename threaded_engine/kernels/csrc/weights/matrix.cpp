@@ -1,0 +1,243 @@
+#include "weights/matrix.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+namespace te {
+namespace {
+
+constexpr int kLargestBlock = 64;
+
+float from_half(Half h) {
+  return std::bit_cast<float>(uint32_t(h & 0x7fff) << 13 | uint32_t(h & 0x8000) << 16) * 0x1p112f;
+}
+
+float from_bfloat(uint16_t bits) { return std::bit_cast<float>(uint32_t(bits) << 16); }
+
+Half to_stored_scale(float x) {
+  if (!(std::abs(x) * kScaleGain <= 65504)) {
+    throw std::domain_error("a weight is too large to quantise, or is not a number");
+  }
+  const uint32_t bits = std::bit_cast<uint32_t>(x * kScaleGain * 0x1p-112f);
+  return Half((((bits & 0x7fffffff) + 0x1000) >> 13) | (bits >> 16 & 0x8000));
+}
+
+float from_stored_scale(Half h) { return from_half(h) / kScaleGain; }
+
+long bytes_per_panel(Format format, int block, long inputs) {
+  const long width = kernels().width;
+  switch (format) {
+    case Format::F32: return 4 * width * inputs;
+    case Format::F16: return 2 * width * inputs;
+    case Format::BF16: return 2 * width * round_up(inputs, 2);
+    case Format::Q8: return inputs / block * width * (block + 4);
+    default: return inputs / block * width * (block / 2 + 4);
+  }
+}
+
+Format quantized_format(int bits, int group, long inputs) {
+  if ((bits != 4 && bits != 8) || (group != 32 && group % kLargestBlock) || group <= 0 || inputs % group) {
+    throw std::invalid_argument("the kernels take 4 or 8 bits, in whole groups of 32, 64 or 128");
+  }
+  return bits == 8 ? Format::Q8 : Format::Q4;
+}
+
+// Where each of a word's inputs sits within it: see CodeLayout.
+struct CodePlaces {
+  int count, shifts[8];
+  uint32_t flip;
+
+  explicit CodePlaces(int bits) : count(32 / bits) {
+    const CodeLayout layout = bits == 8 ? kernels().q8 : kernels().q4;
+    for (int i = 0; i < count; i++)
+      shifts[i] = i % layout.lanes * (32 / layout.lanes) + i / layout.lanes * bits;
+    flip = layout.flip;
+  }
+
+  static const CodePlaces& of(int bits) {
+    static const CodePlaces bytes(8), nibbles(4);
+    return bits == 8 ? bytes : nibbles;
+  }
+};
+
+struct Line {
+  float scale, offset;
+};
+
+void round_to_line(const float* weights, int count, Line line, float top, float* codes) {
+  const float gain = line.scale > 0 ? 1 / line.scale : 0;
+  for (int i = 0; i < count; i++) {
+    const float code = (weights[i] - line.offset) * gain + 0.5f;
+    const float floored = code > 0 ? code : 0;
+    codes[i] = float(int(floored < top ? floored : top));
+  }
+}
+
+// The least-squares line through (code, weight), or `fallback` if all codes are equal.
+Line fit_line(const float* weights, const float* codes, int count, Line fallback) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad c{}, cc{}, w{}, cw{};
+  for (int i = 0; i < count; i += 4) {
+    Quad code, weight;
+    std::memcpy(&code, codes + i, sizeof code);
+    std::memcpy(&weight, weights + i, sizeof weight);
+    c += code, cc += code * code, w += weight, cw += code * weight;
+  }
+  auto sum = [](Quad x) { return x[0] + x[1] + x[2] + x[3]; };
+  const float spread = count * sum(cc) - sum(c) * sum(c);
+  if (spread <= 0) return fallback;
+  const float scale = (count * sum(cw) - sum(c) * sum(w)) / spread;
+  return {scale, (sum(w) - scale * sum(c)) / count};
+}
+
+// Starts from the block's range; at 4 bits, refitting the line to its codes cuts the error further.
+Line quantize_block(const float* weights, int count, int bits, uint8_t* result) {
+  const float top = float((1 << bits) - 1);
+  float low = weights[0], high = low, codes[kLargestBlock];
+  for (int i = 1; i < count; i++) low = std::min(low, weights[i]), high = std::max(high, weights[i]);
+  Line line{(high - low) / top, low};
+  for (int round = 0; round < (bits == 4 ? 3 : 0); round++) {
+    round_to_line(weights, count, line, top, codes);
+    line = fit_line(weights, codes, count, line);
+  }
+  line = {from_stored_scale(to_stored_scale(line.scale)), from_stored_scale(to_stored_scale(line.offset))};
+  round_to_line(weights, count, line, top, codes);
+  for (int i = 0; i < count; i++) result[i] = uint8_t(codes[i]);
+  return line;
+}
+
+}  // namespace
+
+float Numbers::operator[](long index) const {
+  if (format == Format::F32) return static_cast<const float*>(data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return format == Format::BF16 ? from_bfloat(bits) : from_half(bits);
+}
+
+Matrix::Matrix(Arena& arena, Format format, int block, long outputs, long inputs)
+    : panels_{format, block, outputs, inputs, bytes_per_panel(format, block, inputs), nullptr, nullptr} {
+  if (outputs <= 0 || inputs <= 0) throw std::invalid_argument("a matrix must not be empty");
+  storage_ = arena.allocate(bytes());
+  panels_.data = storage_.get();
+}
+
+// The place of `output` in a panel's row number `row`, where rows are made of T.
+template <class T> T* Matrix::cell(long output, long row) const {
+  const long width = kernels().width;
+  return reinterpret_cast<T*>(panels_.data + output / width * panels_.panel_bytes) + row * width +
+         output % width;
+}
+
+template <class Fill> void Matrix::fill_rows(Pool& pool, const Fill& fill) {
+  const long width = kernels().width;
+  pool.run(panel_count(), [&](long panel, Scratch&) {
+    for (long n = panel * width; n < std::min(outputs(), (panel + 1) * width); n++) fill(n);
+  });
+}
+
+void Matrix::write_block(long output, long index, const uint8_t* codes, float scale, float offset) {
+  const CodePlaces& places = CodePlaces::of(bits());
+  const long first_row = index * (block_words() + 1), width = kernels().width;
+  uint32_t* words = cell<uint32_t>(output, first_row);
+  for (long row = 0; row < block_words(); row++) {
+    uint32_t word = 0;
+    for (int i = 0; i < places.count; i++) word |= uint32_t(*codes++) << places.shifts[i];
+    words[row * width] = word ^ places.flip;
+  }
+  Half* line = cell<Half>(output, 2 * (first_row + block_words()));
+  line[0] = to_stored_scale(scale);
+  line[width] = to_stored_scale(offset);
+}
+
+Matrix Matrix::dense(Pool& pool, Arena& arena, long outputs, long inputs, Numbers weights) {
+  Matrix matrix(arena, weights.format, 0, outputs, inputs);
+  const long width = kernels().width;
+  matrix.fill_rows(pool, [&](long n) {
+    if (weights.format == Format::F32) {
+      float* to = matrix.cell<float>(n, 0);
+      for (long k = 0; k < inputs; k++) to[k * width] = weights[n * inputs + k];
+      return;
+    }
+    const uint16_t* from = static_cast<const uint16_t*>(weights.data) + n * inputs;
+    if (weights.format == Format::F16) {
+      Half* to = matrix.cell<Half>(n, 0);
+      for (long k = 0; k < inputs; k++) to[k * width] = from[k];
+      return;
+    }
+    uint32_t* to = matrix.cell<uint32_t>(n, 0);
+    for (long k = 0; k + 1 < inputs; k += 2, to += width) *to = from[k] | uint32_t(from[k + 1]) << 16;
+    if (inputs % 2) *to = from[inputs - 1];
+  });
+  return matrix;
+}
+
+Matrix Matrix::affine(Pool& pool, Arena& arena, long outputs, long inputs, int bits, int group,
+                      const uint32_t* codes, Numbers scales, Numbers offsets) {
+  const int block = std::min(group, kLargestBlock);
+  Matrix matrix(arena, quantized_format(bits, group, inputs), block, outputs, inputs);
+  matrix.fill_rows(pool, [&](long n) {
+    uint8_t unpacked[kLargestBlock];
+    for (long k = 0; k < inputs; k += block) {
+      const long at = n * inputs + k;
+      const uint8_t* bytes = reinterpret_cast<const uint8_t*>(codes) + at * bits / 8;
+      for (int i = 0; i < block; i++) unpacked[i] = bits == 8 ? bytes[i] : bytes[i / 2] >> (i % 2 * 4) & 15;
+      matrix.write_block(n, k / block, unpacked, scales[at / group], offsets[at / group]);
+    }
+  });
+  return matrix;
+}
+
+Matrix Matrix::quantize(Pool& pool, Arena& arena, long outputs, long inputs, int bits, Numbers weights) {
+  const int block = inputs % kLargestBlock ? 32 : kLargestBlock;
+  Matrix matrix(arena, quantized_format(bits, block, inputs), block, outputs, inputs);
+  matrix.fill_rows(pool, [&](long n) {
+    float values[kLargestBlock];
+    uint8_t codes[kLargestBlock];
+    for (long k = 0; k < inputs; k += block) {
+      for (int i = 0; i < block; i++) values[i] = weights[n * inputs + k + i];
+      const Line line = quantize_block(values, block, bits, codes);
+      matrix.write_block(n, k / block, codes, line.scale, line.offset);
+    }
+  });
+  return matrix;
+}
+
+void Matrix::set_bias(Numbers bias) {
+  bias_ = std::make_shared<std::vector<float>>(panel_count() * kernels().width);
+  for (long n = 0; n < outputs(); n++) (*bias_)[n] = bias[n];
+  panels_.bias = bias_->data();
+}
+
+void Matrix::read_row(long output, float* to) const {
+  const long width = kernels().width;
+  if (!panels_.block) {
+    const uint32_t* words = cell<uint32_t>(output, 0);
+    const Half* halves = cell<Half>(output, 0);
+    for (long k = 0; k < inputs(); k++) {
+      to[k] = panels_.format == Format::BF16  ? from_bfloat(uint16_t(words[k / 2 * width] >> (k % 2 * 16)))
+              : panels_.format == Format::F16 ? from_half(halves[k * width])
+                                              : std::bit_cast<float>(words[k * width]);
+    }
+    return;
+  }
+  const CodePlaces& places = CodePlaces::of(bits());
+  for (long first_row = 0, k = 0; k < inputs(); k += panels_.block, first_row += block_words() + 1) {
+    const Half* line = cell<Half>(output, 2 * (first_row + block_words()));
+    const float scale = from_stored_scale(line[0]), offset = from_stored_scale(line[width]);
+    const uint32_t* words = cell<uint32_t>(output, first_row);
+    for (long row = 0; row < block_words(); row++) {
+      const uint32_t word = words[row * width] ^ places.flip;
+      for (int i = 0; i < places.count; i++)
+        *to++ = scale * (word >> places.shifts[i] & ((1 << bits()) - 1)) + offset;
+    }
+  }
+}
+
+bool Matrix::shares_operands_with(const Matrix& other) const {
+  return panels_.format == other.panels_.format && panels_.block == other.panels_.block &&
+         inputs() == other.inputs();
+}
+
+}  // namespace te

@@ -1,0 +1,53 @@
+"""Cuts a long lazy computation, such as an image encoder, into slices that run between steps."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import mlx.core as mx
+
+from ..contracts.backend import Sliced
+
+_SLICE_SECONDS = 0.04
+_PIECE_FLOPS = 5e9
+
+
+class _Recording(threading.local):
+    milestones: deque[mx.array] | None = None
+
+
+_recording = _Recording()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[deque[mx.array]]:
+    """Collects the results of the costly operations that are built inside, in order."""
+    _recording.milestones = milestones = deque[mx.array]()
+    try:
+        yield milestones
+    finally:
+        _recording.milestones = None
+
+
+def evaluate(milestones: deque[mx.array]) -> Sliced[None]:
+    while milestones:
+        deadline = time.perf_counter() + _SLICE_SECONDS
+        while milestones and time.perf_counter() < deadline:
+            mx.eval(milestones.popleft())
+        yield
+
+
+def in_pieces(compute: Callable[[slice], mx.array], size: int, flops: float, axis: int = 0) -> mx.array:
+    """`compute` over all of an axis; while recording, as milestones of bounded cost."""
+    if _recording.milestones is None:
+        return compute(slice(None))
+    step = max(1, int(size * _PIECE_FLOPS / max(flops, _PIECE_FLOPS)))
+    pieces = [compute(slice(start, start + step)) for start in range(0, max(size, 1), step)]
+    _recording.milestones.extend(pieces)
+    return mx.concatenate(pieces, axis) if len(pieces) > 1 else pieces[0]
+
+
+def active() -> bool:
+    return _recording.milestones is not None
