@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from threaded_engine.backend.execution.sampler import sample
-from threaded_engine.contracts.backend import Prompt, Row, Sampling
+from threaded_engine.contracts.backend import Row, Sampling, TokenizedPrompt
 from threaded_engine.kernels import extension
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2], np.float32)
@@ -36,7 +36,7 @@ def native(kernels):
 )
 def test_frequencies(native, settings, weights):
     sampling, count = Sampling(**{"temperature": 1, **settings}), 3000
-    rows = [Row(0, position, [0], 1, Prompt([0]), sampling) for position in range(count)]
+    rows = [Row(0, position, [0], 1, TokenizedPrompt([0]), sampling) for position in range(count)]
     drawn = sample(mx.array(np.tile(np.log(PROBABILITIES), (count, 1))), rows, native=native)
     shares, expected = (
         np.bincount([each.token for each in drawn], minlength=5) / count,
@@ -59,7 +59,7 @@ def test_frequencies(native, settings, weights):
 )
 def test_penalties_and_logprobs(native, settings, expected):
     logits = np.array([4.0, 3.9, 3.8, 3.4], np.float32)
-    row = Row(0, 3, [1], 1, Prompt([0]), Sampling(top_logprobs=2, **settings), history=[0, 1, 2])
+    row = Row(0, 3, [1], 1, TokenizedPrompt([0]), Sampling(top_logprobs=2, **settings), history=[0, 1, 2])
     (drawn,) = sample(mx.array(logits)[None], [row], native=native)
     logprobs = logits - np.log(np.exp(logits).sum())
     assert (drawn.token, drawn.logprob) == (expected, pytest.approx(logprobs[expected], abs=1e-5))

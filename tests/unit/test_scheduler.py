@@ -98,7 +98,7 @@ def test_an_image_over_the_cap_runs_whole_while_others_move():
 
 def test_an_image_that_waits_for_its_encoder_blocks_nobody():
     picture, text = ticket(600, [(0, 576)]), ticket(50)
-    picture.ready = 0
+    picture.blocked_at = 0
     assert next(simulate(Limits(8, 64, 10**6), {picture: 1, text: 1}))[1].prefills == [(text, 50)]
 
 

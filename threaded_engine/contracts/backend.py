@@ -35,7 +35,7 @@ class ImageSpan(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class TokenizedPrompt:
     token_ids: list[int]
     images: tuple[ImageSpan, ...] = ()
 
@@ -63,7 +63,7 @@ class Row:
     start: int
     tokens: list[int]
     draws: int
-    prompt: Prompt
+    prompt: TokenizedPrompt
     sampling: Sampling = field(default_factory=Sampling)
     history: Sequence[int] = ()  # at least the tokens before `start`, for penalties
     allowed: bytes | None = None  # a bit per token, lowest first
@@ -101,7 +101,7 @@ class Runner(Protocol):
 
     def cache_bytes(self, cache: CacheId) -> int: ...
 
-    def encode_image(self, cache: CacheId, prompt: Prompt, span: ImageSpan) -> Sliced[bool]:
+    def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         """Must finish before a row of `cache` reaches the span. Returns False if it was cached."""
 
     def forget_images(self) -> None: ...

@@ -94,16 +94,16 @@ class Batcher:
 
     @staticmethod
     def _await_image(sequence: Sequence, after: int) -> None:
-        sequence.ready = next((start for start, end in sequence.images if end > after), sys.maxsize)
+        sequence.blocked_at = next((start for start, end in sequence.images if end > after), sys.maxsize)
 
     def _encode_slice(self) -> None:
         """Images are encoded one at a time, a slice per step, so that streams keep flowing."""
         if self._encoding is None:
-            sequence = next((s for s in self.scheduler.running if s.ready < s.prompt_length), None)
+            sequence = next((s for s in self.scheduler.running if s.blocked_at < s.prompt_length), None)
             if sequence is None or sequence.cache is None:
                 return
             prompt = sequence.prepared.prompt
-            span = next(span for span in prompt.images if span.start == sequence.ready)
+            span = next(span for span in prompt.images if span.start == sequence.blocked_at)
             self._encoding = sequence, span.end, self.runner.encode_image(sequence.cache, prompt, span)
         sequence, end, slices = self._encoding
         began = time.perf_counter()

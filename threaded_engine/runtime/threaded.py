@@ -19,13 +19,13 @@ from ..contracts.backend import Backend
 from ..contracts.output import RequestStreamCallback
 from ..contracts.request import Request
 from ..contracts.trace import EventTraceRecorder
-from ..core.models.core import Core, Deployment, State, Status
+from ..core.models.core import ConfigInForce, Core, State, Status
 from ..core.reporter import Reporter
 from ..errors import ConfigError, EngineError, OverloadedError, RequestError, describe
+from .fetching import fetch_config
 from .mailbox import Abort, Add, Call, Change, Mailbox
 from .outbox import Outbox
 from .owner import Owner
-from .planning import draw_blueprint
 
 logger = logging.getLogger("threaded_engine")
 
@@ -177,10 +177,10 @@ class ThreadedEngineImpl(ThreadedEngine):
         self._await_loop("reload")
         with self._turn():
             status = self._mailbox.status
-            serving = status.deployment.blueprint if status.deployment and status.state != "failed" else None
+            serving = status.in_force.fetched if status.in_force and status.state != "failed" else None
             self._reloading = True
             try:
-                self._send(Change(self._core.reload(draw_blueprint(self._backend, config, serving))))
+                self._send(Change(self._core.reload(fetch_config(self._backend, config, serving))))
             finally:
                 self._reloading = False
 
@@ -235,28 +235,28 @@ class ThreadedEngineImpl(ThreadedEngine):
 
     def add_request(self, request: Request) -> None:
         while True:
-            deployment = self._accepting(request)
-            self._check_room(deployment)
+            in_force = self._accepting(request)
+            self._check_room(in_force)
             with _refusing_on_error():
-                prepared = deployment.blueprint.frontend.prepare(request, deployment.settings)
+                prepared = in_force.fetched.frontend.prepare(request, in_force.settings)
             with self._mailbox.lock:
                 # If the model changed meanwhile, prepare again for the new one.
-                if self._accepting(request).model is deployment.model:
-                    self._check_room(deployment)
+                if self._accepting(request).model is in_force.model:
+                    self._check_room(in_force)
                     self._outbox.promise(prepared)
-                    return self._mailbox.put(Add(deployment.model, prepared))
+                    return self._mailbox.put(Add(in_force.model, prepared))
 
     def tokenize(self, request: Request) -> list[int]:
-        frontend = self._accepting(request).blueprint.frontend
+        frontend = self._accepting(request).fetched.frontend
         with _refusing_on_error():
             return frontend.tokenize(request)
 
-    def _accepting(self, request: Request) -> Deployment:
+    def _accepting(self, request: Request) -> ConfigInForce:
         if not isinstance(request, Request):
             raise RequestError(f"expected a Request, not {type(request).__name__}")
         status = self._mailbox.status
-        if status.deployment and status.state in ("ready", "sleeping"):
-            return status.deployment
+        if status.in_force and status.state in ("ready", "sleeping"):
+            return status.in_force
         problem = {
             "unloaded": "no model is loaded; call reload() first",
             "loading": "a model is loading; try again when it is ready",
@@ -264,8 +264,8 @@ class ThreadedEngineImpl(ThreadedEngine):
         }[self._state(status)]
         raise RequestError(self._mailbox.closed or problem, code="not_ready")
 
-    def _check_room(self, deployment: Deployment) -> None:
-        settings, batcher = deployment.settings, deployment.model.batcher
+    def _check_room(self, in_force: ConfigInForce) -> None:
+        settings, batcher = in_force.settings, in_force.model.batcher
         most = settings.max_waiting_requests
         # The second test is for when memory, or requests with many choices, leave seats empty.
         if self._outbox.unfinished >= most + settings.max_num_sequence or (
@@ -281,18 +281,18 @@ class ThreadedEngineImpl(ThreadedEngine):
     # Queries
 
     def get_default_generation_config(self) -> GenerationConfig:
-        return copy.deepcopy(self._in_force().blueprint.frontend.defaults)
+        return copy.deepcopy(self._in_force().fetched.frontend.defaults)
 
     def get_engine_config(self) -> EngineConfig:
-        return copy.deepcopy(self._in_force().blueprint.config)
+        return copy.deepcopy(self._in_force().fetched.config)
 
     def get_complete_engine_config(self) -> EngineConfig:
-        deployment = self._in_force()
-        return dataclasses.replace(deployment.blueprint.config, **dataclasses.asdict(deployment.settings))
+        in_force = self._in_force()
+        return dataclasses.replace(in_force.fetched.config, **dataclasses.asdict(in_force.settings))
 
-    def _in_force(self) -> Deployment:
-        if deployment := self._mailbox.status.deployment:
-            return deployment
+    def _in_force(self) -> ConfigInForce:
+        if in_force := self._mailbox.status.in_force:
+            return in_force
         raise ConfigError(self._mailbox.closed or "no config is in force; call reload() first")
 
     def _state(self, status: Status) -> State:
@@ -303,13 +303,13 @@ class ThreadedEngineImpl(ThreadedEngine):
     def metrics(self) -> dict[str, Any]:
         status, gauges = self._mailbox.status, self._core.gauges()
         gauges["waiting"] += self._mailbox.waiting_requests
-        deployment = status.deployment
+        in_force = status.in_force
         return {
             "state": self._state(status),
             "error": status.failure,
-            "model": deployment.blueprint.config.model if deployment else None,
+            "model": in_force.fetched.config.model if in_force else None,
             "kernels": self._backend.kernels,
-            "speculative_mode": deployment.settings.speculative_mode if deployment else None,
+            "speculative_mode": in_force.settings.speculative_mode if in_force else None,
             **gauges,
             **self._reporter.metrics.summary(),
         }

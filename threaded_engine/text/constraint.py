@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Rules:
+class CompiledConstraints:
     """A request's constraints, compiled. Markup is given as token ids."""
 
     tokenizer: Tokenizer
@@ -28,10 +28,10 @@ class Rules:
 
 
 class Constraint:
-    """One choice's way through the rules. A grammar binds only after the thinking."""
+    """One choice's way through the constraints. A grammar binds only after the thinking."""
 
-    def __init__(self, rules: Rules, reply: Reply) -> None:
-        self._rules, self._reply = rules, reply
+    def __init__(self, constraints: CompiledConstraints, reply: Reply) -> None:
+        self._constraints, self._reply = constraints, reply
         self._forced: deque[int] = deque()
         self._matcher: LLMatcher | None = None
         self._openers: dict[int, list[int]] = {}  # markup that may begin here, by its first token
@@ -41,9 +41,9 @@ class Constraint:
     @property
     def retired(self) -> bool:
         """Whether it will never forbid a token again."""
-        rules = self._rules
+        constraints = self._constraints
         thinking = self._reply.phase in (Phase.OPENING, Phase.THINKING)
-        return not (self._forced or thinking or rules.response or rules.call)
+        return not (self._forced or thinking or constraints.response or constraints.call)
 
     def allowed(self) -> bytes | None:
         """A bit per token, lowest first; None allows all. Call once before each token."""
@@ -59,24 +59,27 @@ class Constraint:
         return _with_tokens(b"", list(self._openers)) if self._openers else None
 
     def _decide(self) -> None:
-        rules, reply = self._rules, self._reply
+        constraints, reply = self._constraints, self._reply
         if reply.phase is Phase.THINKING:
-            if rules.thinking_budget is not None and reply.reasoning_tokens >= rules.thinking_budget:
-                self._forced.extend(rules.think_end)
+            if (
+                constraints.thinking_budget is not None
+                and reply.reasoning_tokens >= constraints.thinking_budget
+            ):
+                self._forced.extend(constraints.think_end)
         elif reply.phase is Phase.CALL:
-            if rules.call:
-                self._matcher = rules.call.deep_copy()
+            if constraints.call:
+                self._matcher = constraints.call.deep_copy()
                 # The token that opened the call may have run on into its body.
-                self._matcher.consume_tokens(rules.tokenizer.encode_plain(reply.pending.lstrip()))
-        elif rules.call_required or (rules.response and not reply.tool_calls):
-            markup = [rules.think_start] if reply.phase is Phase.OPENING else []
-            self._openers = {tokens[0]: tokens for tokens in [*markup, rules.call_start] if tokens}
-            if rules.response and not rules.call_required:
-                self._matcher = rules.response.deep_copy()
+                self._matcher.consume_tokens(constraints.tokenizer.encode_plain(reply.pending.lstrip()))
+        elif constraints.call_required or (constraints.response and not reply.tool_calls):
+            markup = [constraints.think_start] if reply.phase is Phase.OPENING else []
+            self._openers = {tokens[0]: tokens for tokens in [*markup, constraints.call_start] if tokens}
+            if constraints.response and not constraints.call_required:
+                self._matcher = constraints.response.deep_copy()
 
     def advance(self, token: int) -> None:
         """Call after the reply has taken the token."""
-        rules = self._rules
+        constraints = self._constraints
         if self._forced:
             self._forced.popleft()
         elif token in self._openers:
@@ -88,9 +91,13 @@ class Constraint:
             self._check(self._matcher)
             if self._matcher.is_stopped():
                 self._matcher = None
-                self._forced.extend([] if self._answering else rules.call_end)
-                self.complete = self._answering or not rules.call_end
-        if self._reply.tool_calls and not self._forced and (rules.call_required or rules.response):
+                self._forced.extend([] if self._answering else constraints.call_end)
+                self.complete = self._answering or not constraints.call_end
+        if (
+            self._reply.tool_calls
+            and not self._forced
+            and (constraints.call_required or constraints.response)
+        ):
             self.complete = True
 
     @staticmethod

@@ -10,10 +10,10 @@ from typing import Any
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig, model_defaults, overlay
 from ..config.settings import Settings
-from ..contracts.backend import Backend, Checkpoint, ImageProcessor, Prompt, Sampling
+from ..contracts.backend import Backend, Checkpoint, ImageProcessor, Sampling, TokenizedPrompt
 from ..contracts.request import Request
 from ..errors import ConfigError, RequestError
-from .constraint import Rules
+from .constraint import CompiledConstraints
 from .grammar import GrammarCompiler
 from .prompts import PromptBuilder
 from .reply import ReplyFormat
@@ -30,7 +30,7 @@ class Prepared:
     model: str
     priority: int
     arrived: float
-    prompt: Prompt
+    prompt: TokenizedPrompt
     turn_ends: list[int]  # positions just after an end token: later prompts may part ways there
     choices: int
     sampling: Sampling
@@ -39,7 +39,7 @@ class Prepared:
     stop_token_ids: frozenset[int]
     tokenizer: Tokenizer
     reply_format: ReplyFormat
-    rules: Rules | None
+    constraints: CompiledConstraints | None
 
 
 class Frontend:
@@ -67,7 +67,7 @@ class Frontend:
             own = model_defaults(checkpoint.generation_config, checkpoint.context_length)
             self.defaults = overlay(own, GenerationConfig.from_dict(config.generation or {}))
             self._check_token_ids(self.defaults)
-            self._rules(self.defaults, ReplyFormat())
+            self._constraints(self.defaults, ReplyFormat())
         except RequestError as error:
             raise ConfigError(f"generation: {error}") from None
 
@@ -128,7 +128,7 @@ class Frontend:
             stop_token_ids=end_tokens | set(generation.stop_token_ids),
             tokenizer=self._tokenizer,
             reply_format=form,
-            rules=self._rules(generation, form),
+            constraints=self._constraints(generation, form),
         )
 
     def _check_token_ids(self, generation: GenerationConfig) -> None:
@@ -142,7 +142,7 @@ class Frontend:
                     f"outside the vocabulary of {self.checkpoint.vocab_size}"
                 )
 
-    def _rules(self, generation: GenerationConfig, form: ReplyFormat) -> Rules | None:
+    def _constraints(self, generation: GenerationConfig, form: ReplyFormat) -> CompiledConstraints | None:
         response = self._grammars.for_response(generation.response_format or {"type": "text"})
         call = (
             self._grammars.for_call(form.toolset.callable) if form.toolset and form.toolset.enforced else None
@@ -152,7 +152,7 @@ class Frontend:
             return None
         encode = self._tokenizer.encode_marker
         think_start, think_end = form.think_markers or ("", "")
-        return Rules(
+        return CompiledConstraints(
             tokenizer=self._tokenizer,
             response=response,
             call=call,

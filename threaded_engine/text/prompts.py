@@ -6,7 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..contracts.backend import Checkpoint, ImageProcessor, ImageSpan, ProcessedImage, Prompt, ToolFormat
+from ..contracts.backend import (
+    Checkpoint,
+    ImageProcessor,
+    ImageSpan,
+    ProcessedImage,
+    TokenizedPrompt,
+    ToolFormat,
+)
 from ..contracts.request import ChatData, Data, ImageData, TextData, TokenData
 from ..errors import RequestError
 from .images import decode_image
@@ -72,7 +79,7 @@ class PromptBuilder:
         self.thinks = bool(known_markers)
         self._think_markers = (known_markers or _THINK_MARKERS)[0]
 
-    def build(self, inputs: Sequence[Data], context: int | None) -> tuple[Prompt, ReplyFormat]:
+    def build(self, inputs: Sequence[Data], context: int | None) -> tuple[TokenizedPrompt, ReplyFormat]:
         """With a `context`, a prompt that leaves no room in it is refused."""
         if isinstance(inputs[0], ChatData):
             ids, images, form = self._chat(inputs[0], context)
@@ -84,7 +91,7 @@ class PromptBuilder:
             raise RequestError(
                 f"token id {max(ids)} is outside the vocabulary of {self._checkpoint.vocab_size}"
             )
-        return Prompt(ids, self._locate(images, ids)), form
+        return TokenizedPrompt(ids, self._locate(images, ids)), form
 
     def _raw(self, inputs: Sequence[Data], context: int | None) -> tuple[list[int], list[ProcessedImage]]:
         ids: list[int] = []

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ...config.settings import Footprint, Machine
-from ...contracts.backend import CacheId, Checkpoint, Drawn, ImageSpan, Prompt, Row, Runner, Sliced
+from ...contracts.backend import CacheId, Checkpoint, Drawn, ImageSpan, Row, Runner, Sliced, TokenizedPrompt
 from ...contracts.debug import call_debug_func
 from ...errors import ConfigError, EngineError, describe
 from ..execution.network import Network
@@ -23,7 +23,7 @@ from .link import Link, RankLost
 
 # A rank that waits in a collective spins. So idle ranks agree to sleep this long between orders.
 _REST_SECONDS = 0.25
-_NO_PROMPT = Prompt([])
+_NO_PROMPT = TokenizedPrompt([])
 
 
 def launched_hosts() -> list[str]:
@@ -271,7 +271,7 @@ class _LeadingRunner:
     def release(self, cache: CacheId) -> None:
         self._everywhere("release", cache)
 
-    def encode_image(self, cache: CacheId, prompt: Prompt, span: ImageSpan) -> Sliced[bool]:
+    def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         raise AssertionError("a vision model is refused before it is split")
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from ...kernels import extension
 from ..state.batch_views import Batch, leaves
 from ..state.slots import Piece
-from ..vision import encoder as vision
+from ..vision import encoder
 from .network import Network
 
 
@@ -50,7 +50,7 @@ class FusedForward:
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
         if any(piece.has_image for piece in pieces):
             embeddings = mx.concatenate(
-                [vision.splice(p, self._embedding(mx.array(p.tokens))) for p in pieces]
+                [encoder.splice(p, self._embedding(mx.array(p.tokens))) for p in pieces]
             )
         else:
             embeddings = self._embedding(mx.array([token for piece in pieces for token in piece.tokens]))
@@ -82,7 +82,7 @@ class GeneralForward:
         return sum(array.nbytes for array in state_arrays(cache))
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
-        """Prompt positions go first, in passes whose logits are never evaluated: that skips the
+        """TokenizedPrompt positions go first, in passes whose logits are never evaluated: that skips the
         vocabulary projection for them."""
         halves = [self._halve(piece) for piece in pieces]
         self._run([silent for silent, _ in halves if silent.end > silent.start])
@@ -117,16 +117,16 @@ class GeneralForward:
 
     def _run_alone(self, piece: Piece) -> mx.array:
         network = self._network
-        inputs = vision.image_inputs(network, piece) if piece.has_image else {}
+        inputs = encoder.image_inputs(network, piece) if piece.has_image else {}
         if network.has_rope_index:
-            inputs["position_ids"] = mx.array(vision.rope_positions(network, piece))[:, None]
+            inputs["position_ids"] = mx.array(encoder.rope_positions(network, piece))[:, None]
         return network(mx.array([piece.tokens]), piece.slot.cache, **inputs)[0]
 
     def _run_together(self, pieces: list[Piece]) -> mx.array:
         network, inputs = self._network, {}
         batch = Batch([piece.slot.cache for piece in pieces], [piece.end - piece.start for piece in pieces])
         if network.has_rope_index:
-            positions = np.concatenate([vision.rope_positions(network, piece) for piece in pieces], axis=1)
+            positions = np.concatenate([encoder.rope_positions(network, piece) for piece in pieces], axis=1)
             inputs["position_ids"] = mx.array(positions)[..., None]
         logits = network(
             mx.array([token for piece in pieces for token in piece.tokens])[:, None], batch.views, **inputs

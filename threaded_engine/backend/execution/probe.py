@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ...config.settings import Footprint
-from ...contracts.backend import Prompt, Row, Sliced, Traits
+from ...contracts.backend import Row, Sliced, TokenizedPrompt, Traits
 from ...errors import EngineError
 from ...kernels.fusion import fuse
 from ..loading import weights
@@ -88,7 +88,8 @@ def _logits(
     forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, wanted: bool = True
 ) -> mx.array:
     rows = [
-        Row(0, slot.length, run, len(run) * wanted, Prompt([])) for slot, run in zip(slots, runs, strict=True)
+        Row(0, slot.length, run, len(run) * wanted, TokenizedPrompt([]))
+        for slot, run in zip(slots, runs, strict=True)
     ]
     logits, rest = forward([Piece.whole(slot, row) for slot, row in zip(slots, rows, strict=True)])
     mx.eval(logits, rest)

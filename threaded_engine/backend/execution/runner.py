@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...contracts.backend import CacheId, Drawn, ImageSpan, Prompt, Row, Sliced, Traits
+from ...contracts.backend import CacheId, Drawn, ImageSpan, Row, Sliced, TokenizedPrompt, Traits
 from ..state.slots import Piece, Slot
 from ..vision.encoder import ImageEncoder
 from .forward import Forward
@@ -62,7 +62,7 @@ class MlxRunner:
     def cache_bytes(self, cache: CacheId) -> int:
         return self._forward.cache_bytes(self._slot(cache).cache)
 
-    def encode_image(self, cache: CacheId, prompt: Prompt, span: ImageSpan) -> Sliced[bool]:
+    def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         slot, known = self._slot(cache), self._encoder.cache.get(span.image.key)
         slot.images[span.start] = known or (yield from self._encoder.encode(prompt, span))
         return known is None

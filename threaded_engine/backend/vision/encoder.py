@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...contracts.backend import ImageSpan, Prompt, Sliced
+from ...contracts.backend import ImageSpan, Sliced, TokenizedPrompt
 from ...errors import EngineError
 from ...kernels import slicing
 from ..execution.network import Network
@@ -26,7 +26,7 @@ class ImageEncoder:
         self._network = network
         self.cache: ByteLru[EncodedImage] = ByteLru(_CACHE_BYTES)
 
-    def encode(self, prompt: Prompt, span: ImageSpan) -> Sliced[EncodedImage]:
+    def encode(self, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[EncodedImage]:
         parts = []
         for ids, arrays in _tiles(prompt, span):
             parts.append((yield from self._encode(ids, arrays)))
@@ -53,7 +53,7 @@ class ImageEncoder:
         return encoded
 
 
-def _tiles(prompt: Prompt, span: ImageSpan) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
+def _tiles(prompt: TokenizedPrompt, span: ImageSpan) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
     """The token ids and arrays of each part that can be encoded alone, so that slices stay short and
     memory small. Tiles are such parts if each has a run of image tokens to itself."""
     ids, arrays = np.array(prompt.token_ids[span.start : span.end]), span.image.arrays
@@ -75,7 +75,7 @@ def _to_mlx(value: NDArray[Any]) -> mx.array:
     return mx.array(value.astype(np.float32) if value.dtype == np.float64 else value)
 
 
-def _image_rows(prompt: Prompt, span: ImageSpan) -> NDArray[np.int64]:
+def _image_rows(prompt: TokenizedPrompt, span: ImageSpan) -> NDArray[np.int64]:
     """Where the image tokens are within a span: tiles have marker tokens between them."""
     ids = np.array(prompt.token_ids[span.start : span.end])
     return np.flatnonzero(ids == ids[0])

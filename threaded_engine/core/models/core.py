@@ -12,7 +12,7 @@ from ...errors import ConfigError
 from ...text.frontend import Prepared
 from ..reporter import Reporter
 from ..scheduling.sequence import OpenRequest
-from .served_model import Blueprint, ServedModel
+from .served_model import FetchedConfig, ServedModel
 
 logger = logging.getLogger("threaded_engine")
 
@@ -20,10 +20,10 @@ State: TypeAlias = Literal["unloaded", "loading", "ready", "sleeping", "failed"]
 
 
 @dataclass(frozen=True)
-class Deployment:
+class ConfigInForce:
     """A config in force. Other threads prepare requests against it."""
 
-    blueprint: Blueprint
+    fetched: FetchedConfig
     settings: Settings
     model: ServedModel  # only for the owner thread to use
 
@@ -31,7 +31,7 @@ class Deployment:
 @dataclass(frozen=True)
 class Status:
     state: State = "unloaded"
-    deployment: Deployment | None = None
+    in_force: ConfigInForce | None = None
     failure: str | None = None
 
 
@@ -96,30 +96,30 @@ class Core:
         self._publish()
         return None
 
-    def reload(self, blueprint: Blueprint) -> Sliced[None]:
+    def reload(self, fetched: FetchedConfig) -> Sliced[None]:
         began, old = time.perf_counter(), self._current
         self._free_drained()
         self._needs_tidying = True
         try:
-            if old and not old.failure and blueprint.has_weights_of(old.blueprint):
-                yield from old.reconfigure(blueprint)
+            if old and not old.failure and fetched.has_weights_of(old.fetched):
+                yield from old.reconfigure(fetched)
                 self._publish()
                 if old.failure:
                     raise ConfigError(old.failure)
             else:
-                yield from self._replace(old, blueprint)
+                yield from self._replace(old, fetched)
         finally:
-            self._reporter.span("engine", "reload", began, model=blueprint.config.model)
+            self._reporter.span("engine", "reload", began, model=fetched.config.model)
 
-    def _replace(self, old: ServedModel | None, blueprint: Blueprint) -> Sliced[None]:
-        new = ServedModel(self._backend, blueprint, self._reporter)
+    def _replace(self, old: ServedModel | None, fetched: FetchedConfig) -> Sliced[None]:
+        new = ServedModel(self._backend, fetched, self._reporter)
         resident = sum(model.resident_bytes for model in self._models)
         if not resident:
             self._backend.set_threads(new.settings.num_threads)
-        room = memory_budget(blueprint.config, self._backend.machine()) - resident
+        room = memory_budget(fetched.config, self._backend.machine()) - resident
         try:
             if not new.settings.lazy_load:
-                fits = blueprint.estimate.weight_bytes <= room
+                fits = fetched.estimate.weight_bytes <= room
                 yield from new.load() if fits else self._load_in_place_of(old, new)
         except ConfigError:
             self._backend.release_memory()
@@ -188,8 +188,8 @@ class Core:
         self._backend.set_threads(model.settings.num_threads)
         self._reporter.verbose = model.settings.verbose
         self._state = state or ("failed" if model.failure else "ready" if model.batcher else "sleeping")
-        deployment = Deployment(model.blueprint, model.settings, model)
-        return self._publish_status(Status(self._state, deployment, model.failure))
+        in_force = ConfigInForce(model.fetched, model.settings, model)
+        return self._publish_status(Status(self._state, in_force, model.failure))
 
     def gauges(self) -> dict[str, Any]:
         """The one method that other threads may call: it only reads."""

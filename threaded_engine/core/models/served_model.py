@@ -21,7 +21,7 @@ logger = logging.getLogger("threaded_engine")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class FetchedConfig:
     """A config with all that could be fetched and checked off the owner thread."""
 
     config: EngineConfig
@@ -33,15 +33,15 @@ class Blueprint:
     def checkpoint(self) -> Checkpoint:
         return self.frontend.checkpoint
 
-    def has_weights_of(self, other: "Blueprint") -> bool:
+    def has_weights_of(self, other: "FetchedConfig") -> bool:
         return self.checkpoint is other.checkpoint and self.config.quantization == other.config.quantization
 
 
 class ServedModel:
-    def __init__(self, backend: Backend, blueprint: Blueprint, reporter: Reporter) -> None:
+    def __init__(self, backend: Backend, fetched: FetchedConfig, reporter: Reporter) -> None:
         self._backend, self._reporter = backend, reporter
-        self.blueprint = blueprint
-        self.settings = self._infer(blueprint, None, None)
+        self.fetched = fetched
+        self.settings = self._infer(fetched, None, None)
         self.batcher: Batcher | None = None
         self.sleepers: dict[str, OpenRequest] = {}  # requests that wait for the weights
         self.failure: str | None = None
@@ -57,7 +57,7 @@ class ServedModel:
     @property
     def resident_bytes(self) -> int:
         if not self.batcher:
-            return self.blueprint.estimate.weight_bytes if self._waking else 0
+            return self.fetched.estimate.weight_bytes if self._waking else 0
         footprint = _footprint(self.batcher.runner, self._draft_runner)
         tokens = sum(sequence.length for sequence in self.batcher.scheduler.running)
         return (
@@ -99,33 +99,33 @@ class ServedModel:
 
     def load(self) -> Sliced[None]:
         """Raises ConfigError with nothing left loaded."""
-        runner = yield from self._load_runner(self.blueprint, self.blueprint.checkpoint)
+        runner = yield from self._load_runner(self.fetched, self.fetched.checkpoint)
         try:
-            if self.blueprint.draft:
+            if self.fetched.draft:
                 self._draft_runner = yield from self._load_runner(
-                    self.blueprint, self.blueprint.draft, draft=True
+                    self.fetched, self.fetched.draft, draft=True
                 )
-            settings = self._infer(self.blueprint, runner, self._draft_runner)
+            settings = self._infer(self.fetched, runner, self._draft_runner)
         except BaseException:
             runner.close()
             self._drop_draft()
             raise
         self.batcher = Batcher(runner, settings, self._reporter)
-        self._apply(self.blueprint, settings)
+        self._apply(self.fetched, settings)
         for request in self.sleepers.values():
             self.batcher.add(request)
         self.sleepers = {}
         self.last_used = time.monotonic()
 
-    def reconfigure(self, blueprint: Blueprint) -> Sliced[None]:
+    def reconfigure(self, fetched: FetchedConfig) -> Sliced[None]:
         """New settings on the same weights, all at once or not at all."""
         while self._waking:
             yield
-        draft_runner = self._draft_runner if blueprint.draft is self.blueprint.draft else None
-        if self.batcher and blueprint.draft and not draft_runner:
-            draft_runner = yield from self._load_runner(blueprint, blueprint.draft, draft=True)
+        draft_runner = self._draft_runner if fetched.draft is self.fetched.draft else None
+        if self.batcher and fetched.draft and not draft_runner:
+            draft_runner = yield from self._load_runner(fetched, fetched.draft, draft=True)
         try:
-            settings = self._infer(blueprint, self.batcher.runner if self.batcher else None, draft_runner)
+            settings = self._infer(fetched, self.batcher.runner if self.batcher else None, draft_runner)
         except ConfigError:
             if draft_runner and draft_runner is not self._draft_runner:
                 draft_runner.close()
@@ -133,7 +133,7 @@ class ServedModel:
         old_runner, self._draft_runner = self._draft_runner, draft_runner
         if old_runner is not draft_runner or settings.speculative_mode != self.settings.speculative_mode:
             self._drafter = None
-        self._apply(blueprint, settings)
+        self._apply(fetched, settings)
         if old_runner and old_runner is not draft_runner:
             old_runner.close()
         if not (self.batcher or settings.lazy_load or settings.idle_unload_seconds):
@@ -141,20 +141,20 @@ class ServedModel:
         while self._waking:
             yield
 
-    def _apply(self, blueprint: Blueprint, settings: Settings) -> None:
-        self.blueprint, self.settings = blueprint, settings
+    def _apply(self, fetched: FetchedConfig, settings: Settings) -> None:
+        self.fetched, self.settings = fetched, settings
         if not self.batcher:
             return
         if settings.speculative_mode == "ngram":
             self._drafter = self._drafter or NgramDrafter()
-        elif settings.speculative_mode == "small_draft" and self._draft_runner and blueprint.draft:
-            vocab_size = min(blueprint.draft.vocab_size, blueprint.checkpoint.vocab_size)
+        elif settings.speculative_mode == "small_draft" and self._draft_runner and fetched.draft:
+            vocab_size = min(fetched.draft.vocab_size, fetched.checkpoint.vocab_size)
             self._drafter = self._drafter or ModelDrafter(self._draft_runner, vocab_size)
         self.batcher.configure(settings, self._drafter)
 
-    def _infer(self, blueprint: Blueprint, runner: Runner | None, draft_runner: Runner | None) -> Settings:
-        footprint = _footprint(runner, draft_runner) if runner else blueprint.estimate
-        config, checkpoint = blueprint.config, blueprint.checkpoint
+    def _infer(self, fetched: FetchedConfig, runner: Runner | None, draft_runner: Runner | None) -> Settings:
+        footprint = _footprint(runner, draft_runner) if runner else fetched.estimate
+        config, checkpoint = fetched.config, fetched.checkpoint
         settings = infer_settings(config, self._backend.machine(), footprint, checkpoint.context_length)
         if config.speculative_mode is None and runner and runner.traits.batching == "fused":
             # There it is measured to cost nothing, and cannot change even a near tie.
@@ -168,10 +168,10 @@ class ServedModel:
         return dataclasses.replace(settings, speculative_mode="disable")
 
     def _load_runner(
-        self, blueprint: Blueprint, checkpoint: Checkpoint, *, draft: bool = False
+        self, fetched: FetchedConfig, checkpoint: Checkpoint, *, draft: bool = False
     ) -> Sliced[Runner]:
         # A draft keeps its stored width: it may well be quantised already, in another way.
-        quantization = None if draft else blueprint.config.quantization
+        quantization = None if draft else fetched.config.quantization
         try:
             return (yield from self._backend.load(checkpoint, quantization, draft=draft))
         except Exception as error:

@@ -34,7 +34,7 @@ class Ticket:
     kv_budget: int = 0  # when it was accepted
     images: Sequence[tuple[int, int]] = ()
     computed: int = 0  # tokens in its cache
-    ready: int = sys.maxsize  # prefill waits here, for an image to be encoded
+    blocked_at: int = sys.maxsize  # prefill waits here, for an image to be encoded
     pauses: set[int] = field(default_factory=set)  # a chunk ends at each, for a snapshot
     arrival: int = 0
     overdue: bool = False
@@ -191,7 +191,7 @@ class Scheduler(Generic[T]):
         pauses = [
             at for at in ticket.pauses if at > start and not (limits.whole_images and ticket.image_around(at))
         ]
-        end = min(ticket.length, ticket.ready, start + allowance, *pauses)
+        end = min(ticket.length, ticket.blocked_at, start + allowance, *pauses)
         if end > start and limits.whole_images and (image := ticket.image_around(end)):
             # The oldest prefill may overrun the budget by its one image, so no image starves.
             whole_fits = not plan.prefills or image[1] - start <= plan.spare_tokens

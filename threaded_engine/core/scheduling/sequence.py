@@ -53,7 +53,7 @@ class Sequence(Ticket):
         stream = prepared.sampling.stream + index * _CHOICE_STRIDE
         self._sampling = dataclasses.replace(prepared.sampling, stream=stream)
         self._reply = Reply(prepared.reply_format)
-        self.constraint = Constraint(prepared.rules, self._reply) if prepared.rules else None
+        self.constraint = Constraint(prepared.constraints, self._reply) if prepared.constraints else None
         self._error: str | None = None
         self._logprobs: list[TokenLogprob] = []
         self._stream = RequestStreamState()

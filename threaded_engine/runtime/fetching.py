@@ -3,22 +3,22 @@
 from ..config.engine import EngineConfig, draft_model
 from ..config.settings import check_fits
 from ..contracts.backend import Backend, Checkpoint
-from ..core.models.served_model import Blueprint
+from ..core.models.served_model import FetchedConfig
 from ..errors import ConfigError, EngineError, describe
 from ..text.frontend import Frontend
 
 
-def draw_blueprint(backend: Backend, config: EngineConfig, serving: Blueprint | None) -> Blueprint:
+def fetch_config(backend: Backend, config: EngineConfig, serving: FetchedConfig | None) -> FetchedConfig:
     """Fetches and checks only what `serving` does not have already."""
     try:
-        return _draw(backend, config, serving)
+        return _fetch(backend, config, serving)
     except EngineError:
         raise
     except Exception as error:  # a model's files can make its libraries raise anything
         raise ConfigError(f"cannot use {config.model}: {describe(error)}") from error
 
 
-def _draw(backend: Backend, config: EngineConfig, serving: Blueprint | None) -> Blueprint:
+def _fetch(backend: Backend, config: EngineConfig, serving: FetchedConfig | None) -> FetchedConfig:
     def fetch(name: str, known: Checkpoint | None) -> Checkpoint:
         return known if known and known.name == name else backend.fetch(name)
 
@@ -31,7 +31,7 @@ def _draw(backend: Backend, config: EngineConfig, serving: Blueprint | None) -> 
         estimate += backend.estimate(draft, None, draft=True)
     check_fits(config, backend.machine(), estimate, checkpoint.context_length)
     frontend = Frontend(backend, checkpoint, config, serving.frontend if serving else None)
-    return Blueprint(config, frontend, draft, estimate)
+    return FetchedConfig(config, frontend, draft, estimate)
 
 
 def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:
