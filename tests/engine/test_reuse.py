@@ -5,7 +5,7 @@ import pytest
 from support.host import chat, until
 from support.scripted import BYTE_LEVEL, continuation
 from support.vocabulary import CHATML
-from threaded_engine.core.speculation.drafters import StepCost
+from threaded_engine.core.speculation.step_cost import StepCost
 
 SYSTEM = list(range(60))
 both_kinds = pytest.mark.parametrize("model", ["a", "recurrent"])

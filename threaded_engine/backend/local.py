@@ -51,7 +51,7 @@ class LocalBackend:
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
         assert isinstance(checkpoint, MlxCheckpoint)
-        return checkpoints.estimate(checkpoint, quantization, kv_item_bytes=2)
+        return checkpoints.estimate(checkpoint, quantization)
 
     def tool_format(self, checkpoint: Checkpoint, template: str) -> ToolFormat | None:
         return checkpoints.tool_format(checkpoint, template)

@@ -12,8 +12,9 @@ from .caching.cache_keeper import CacheKeeper
 from .reporter import Reporter
 from .scheduling.scheduler import Limits, Plan, Scheduler
 from .scheduling.sequence import OpenRequest, Sequence
-from .speculation.drafters import Drafter, StepCost
+from .speculation.drafters import Drafter
 from .speculation.speculator import Speculator
+from .speculation.step_cost import StepCost
 
 logger = logging.getLogger("threaded_engine")
 

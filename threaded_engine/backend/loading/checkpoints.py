@@ -21,6 +21,7 @@ _WANTED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _UNWANTED = ["onnx/*", "original/*", "runs/*", "consolidated*"]
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
 _UNSTATED_CONTEXT = 32768  # state-space models name no limit
+_KV_ITEM_BYTES = 2
 _CROSS_ATTENDING = ("mllama", "florence2")
 
 
@@ -71,7 +72,7 @@ def fetch(model: str) -> MlxCheckpoint:
     )
 
 
-def estimate(checkpoint: MlxCheckpoint, quantization: str | None, kv_item_bytes: int) -> Footprint:
+def estimate(checkpoint: MlxCheckpoint, quantization: str | None) -> Footprint:
     """From the headers and config.json alone. A loaded model measures itself."""
     config, weight_bytes = checkpoint.config, checkpoint.file_bytes
     if quantization and (stored := config.get("quantization") or config.get("quantization_config")):
@@ -84,7 +85,7 @@ def estimate(checkpoint: MlxCheckpoint, quantization: str | None, kv_item_bytes:
     key_heads = config.get("num_key_value_heads") or heads
     layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
     key_heads = max(key_heads) if isinstance(key_heads, list) else key_heads
-    return Footprint(weight_bytes, 2 * layers * key_heads * head_dim * kv_item_bytes)
+    return Footprint(weight_bytes, 2 * layers * key_heads * head_dim * _KV_ITEM_BYTES)
 
 
 def tool_format(checkpoint: Checkpoint, template: str) -> ToolFormat | None:

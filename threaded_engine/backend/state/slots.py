@@ -16,6 +16,10 @@ class EncodedImage(NamedTuple):
     embeddings: mx.array
     deep: list[mx.array]  # added after the first few layers, in models that have such
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in [self.embeddings, *self.deep])
+
 
 @dataclass
 class Slot:

@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ...contracts.backend import ImageSpan, Sliced, TokenizedPrompt
@@ -12,7 +13,6 @@ from ...errors import EngineError
 from ...kernels import slicing
 from ..execution.network import Network
 from ..state.slots import EncodedImage, Piece
-from .lru import ByteLru
 
 _CACHE_BYTES = 256 << 20
 _UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas", "visual_pos_masks", "deepstack_visual_embeds"}
@@ -24,7 +24,7 @@ class ImageEncoder:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self.cache: ByteLru[EncodedImage] = ByteLru(_CACHE_BYTES)
+        self.cache: LRUCache[str, EncodedImage] = LRUCache(_CACHE_BYTES, lambda image: image.nbytes)
 
     def encode(self, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[EncodedImage]:
         parts = []
@@ -33,7 +33,8 @@ class ImageEncoder:
         deep = [mx.concatenate(list(layer)) for layer in zip(*(part.deep for part in parts), strict=True)]
         encoded = EncodedImage(mx.concatenate([part.embeddings for part in parts]), deep)
         mx.eval(encoded)
-        self.cache.put(span.image.key, encoded, sum(array.nbytes for array in [encoded.embeddings, *deep]))
+        if encoded.nbytes <= _CACHE_BYTES:
+            self.cache[span.image.key] = encoded
         return encoded
 
     def _encode(self, ids: NDArray[np.int64], arrays: Mapping[str, Any]) -> Sliced[EncodedImage]:

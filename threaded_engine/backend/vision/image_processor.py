@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image
 
 from ...contracts.backend import ProcessedImage
 from ...errors import ConfigError, describe, suggest
 from ..loading.checkpoints import MlxCheckpoint
 from ..loading.libraries import mlx_vlm_utils
-from .lru import ByteLru
 
 _CACHE_BYTES = 128 << 20
 _ABOUT_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -30,7 +30,7 @@ class MlxImageProcessor:
         _apply(self._processor.image_processor, settings)
         self._salt = json.dumps(settings, sort_keys=True).encode()
         self._lock = threading.Lock()  # a processor changes its tokenizer's settings as it goes
-        self._cache: ByteLru[ProcessedImage] = ByteLru(_CACHE_BYTES)
+        self._cache: LRUCache[str, ProcessedImage] = LRUCache(_CACHE_BYTES, _size)
 
         config, self._spell = checkpoint.config, checkpoint.tokenizer.convert_ids_to_tokens
         own_id = getattr(self._processor, "image_token_id", None)
@@ -65,9 +65,8 @@ class MlxImageProcessor:
         key = digest.hexdigest()
         with self._lock:
             processed = self._cache.get(key) or self._run(image, self.placeholders[0], key)
-            self._cache.put(
-                key, processed, sum(np.asarray(array).nbytes for array in processed.arrays.values())
-            )
+            if _size(processed) <= _CACHE_BYTES:
+                self._cache[key] = processed
         return processed
 
     def _run(self, image: Image.Image, placeholder: str, key: str) -> ProcessedImage:
@@ -80,6 +79,10 @@ class MlxImageProcessor:
         text = self._processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
         arrays = {name: np.array(value) for name, value in output.items() if name not in _ABOUT_THE_TEXT}
         return ProcessedImage(key, text, ids.count(self.token_id), arrays)
+
+
+def _size(image: ProcessedImage) -> int:
+    return sum(array.nbytes for array in image.arrays.values())
 
 
 def _apply(processor: Any, settings: Mapping[str, Any]) -> None:

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ..scheduling.sequence import Sequence
-from .drafters import Drafter, Offer, StepCost
+from .drafters import Drafter, Offer
+from .step_cost import StepCost
 
 _LONGEST_DRAFT = 12
 _MARGIN = 1.04  # drafting must promise this much more speed, as the estimates are rough
