@@ -1,7 +1,7 @@
 // The Python bindings. Import mlx.core first: that loads the libmlx that this module links to.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -73,7 +73,14 @@ void bind_weights(nb::module_& m) {
       .def(nb::init<>())
       .def("pack", pack, "weights"_a, "bits"_a = 0, WithoutGil())
       .def("pack_affine", pack_affine, WithoutGil());
-  nb::class_<ops::Experts>(m, "Experts").def(nb::init<std::vector<Matrix>>());
+  nb::class_<ops::Experts>(m, "Experts")
+      .def("__init__", [](ops::Experts* self, std::vector<Matrix> matrices) {
+        require(!matrices.empty(), "there must be an expert");
+        for (const Matrix& m : matrices)
+          require(m.inputs() == matrices[0].inputs() && m.outputs() == matrices[0].outputs(),
+                  "experts must have equal shapes");
+        new (self) ops::Experts{std::make_shared<std::vector<Matrix>>(std::move(matrices))};
+      });
 }
 
 void bind_decoder(nb::module_& m) {
@@ -89,21 +96,29 @@ void bind_decoder(nb::module_& m) {
   nb::class_<PagedCache>(m, "PagedCache")
       .def("copy", [](const PagedCache& cache) { return cache; })
       .def("truncate", &PagedCache::truncate)
+      .def("blocks", &PagedCache::blocks)
+      .def_prop_ro("length", &PagedCache::length)
+      .def_prop_ro("earliest", [](const PagedCache&) { return 0; })
       .def_prop_ro("nbytes", &PagedCache::bytes);
-  nb::class_<Decoder>(m, "Decoder")
+  using Held = ops::Handle<Decoder>;
+  nb::class_<Held>(m, "Decoder")
       .def("__init__",
-           [](Decoder* self, std::vector<Layer> layers, Norm norm, Matrix head, long head_dim, float scale,
+           [](Held* self, std::vector<Layer> layers, Norm norm, Matrix head, long head_dim, float scale,
               const Array& periods, bool traditional, float rope_scale) {
              require(head_dim > 0, "head_dim must be positive");
              const Layer& first = layers.at(0);
              const Heads heads{first.query.outputs() / head_dim, first.key.outputs() / head_dim, head_dim,
                                head_dim, scale};
-             new (self) Decoder(std::move(layers), norm, head, heads,
-                                {long(periods.size()), traditional, rope_scale}, floats_of(periods));
+             new (self) Held{std::make_shared<Decoder>(std::move(layers), norm, head, heads,
+                                                       Rope{long(periods.size()), traditional, rope_scale},
+                                                       floats_of(periods))};
            })
       .def_prop_ro("bytes_per_token",
-                   [](const Decoder& decoder) { return decoder.page_bytes() / kPageTokens; })
-      .def("new_cache", [](const Decoder& decoder) { return PagedCache(decoder.page_bytes()); });
+                   [](const Held& decoder) { return decoder.shared->page_bytes() / kPageTokens; })
+      .def_prop_ro("window", [](const Held&) { return 0; })
+      .def_prop_ro("bytes_per_window_token", [](const Held&) { return 0; })
+      .def_prop_ro("bytes_per_sequence", [](const Held&) { return 0; })
+      .def("new_cache", [](const Held& decoder) { return PagedCache(decoder.shared->page_bytes()); });
 }
 
 }  // namespace

@@ -34,11 +34,11 @@ float kth_largest(const float* values, long size, long k) {
 
 Array linear(const Array& x, const Matrix& matrix) {
   require(x.ndim() > 0 && x.shape(-1) == matrix.inputs(), "the input does not fit the matrix");
-  return lazy(
-      "PackedLinear", with_columns(x.shape(), matrix.outputs()), mx::float32, {dense(x)},
-      [matrix](Pool& pool, const Tensors& in, const Tensor& out) {
-        multiply(pool, make_operands(pool, matrix, out.rows(), in[0].data()), {{&matrix, out.data()}});
-      });
+  return lazy("PackedLinear", with_columns(x.shape(), matrix.outputs()), mx::float32, {dense(x)},
+              [matrix](Pool& pool, const Tensors& in, const Tensor& out) {
+                multiply(pool, make_operands(pool, matrix, out.rows(), in[0].data()),
+                         {{&matrix, out.data()}});
+              });
 }
 
 Array embed(const Array& ids, const Matrix& matrix) {
@@ -54,14 +54,14 @@ Array embed(const Array& ids, const Matrix& matrix) {
               });
 }
 
-Array expert_linear(const Array& x, const Array& chosen, std::shared_ptr<Experts> experts) {
-  const Matrix& first = experts->matrices.at(0);
+Array expert_linear(const Array& x, const Array& chosen, const Experts& experts) {
+  const Matrix& first = experts.shared->at(0);
   require(x.ndim() == 2 && x.shape(1) == first.inputs() && x.shape(0) > 0 && chosen.size() % x.shape(0) == 0,
           "the input does not fit the experts");
   return lazy("PackedExperts", {int(chosen.size()), int(first.outputs())}, mx::float32,
               {dense(x), dense(chosen, mx::uint32)},
-              [experts](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply_experts(pool, experts->matrices, in[0].data(), in[0].rows(), in[1].data<uint32_t>(),
+              [experts = experts.shared](Pool& pool, const Tensors& in, const Tensor& out) {
+                multiply_experts(pool, *experts, in[0].data(), in[0].rows(), in[1].data<uint32_t>(),
                                  out.rows(), out.data());
               });
 }
@@ -162,41 +162,42 @@ Array attention(const Array& q, const Array& k, const Array& v, float scale, boo
 
 Array sample(const Array& logits, std::vector<DrawSettings> draws) {
   require(logits.ndim() == 2 && logits.shape(0) == long(draws.size()), "sampling needs one draw per row");
-  return lazy(
-      "Sample", {logits.shape(0)}, mx::int32, {dense(logits)},
-      [draws](Pool& pool, const Tensors& in, const Tensor& out) {
-        const long size = in[0].columns();
-        pool.run(draws.size(), [&](long r, Scratch& scratch) {
-          const auto [temperature, top_k, top_p, min_p, key] = draws[r];
-          const float* row = in[0].data() + r * size;
-          const Draw draw{temperature, kth_largest(row, size, temperature ? top_k : 0), top_p, min_p, key};
-          out.data<int32_t>()[r] =
-              kernels().sample(row, size, draw, scratch.get(2 * (size + kernels().width)));
-        });
-      });
+  return lazy("Sample", {logits.shape(0)}, mx::int32, {dense(logits)},
+              [draws](Pool& pool, const Tensors& in, const Tensor& out) {
+                const long size = in[0].columns();
+                pool.run(draws.size(), [&](long r, Scratch& scratch) {
+                  const auto [temperature, top_k, top_p, min_p, key] = draws[r];
+                  const float* row = in[0].data() + r * size;
+                  const Draw draw{temperature, kth_largest(row, size, temperature ? top_k : 0), top_p, min_p,
+                                  key};
+                  out.data<int32_t>()[r] =
+                      kernels().sample(row, size, draw, scratch.get(2 * (size + kernels().width)));
+                });
+              });
 }
 
-Array decode(std::shared_ptr<Decoder> decoder, const Array& embeddings,
-             std::vector<std::shared_ptr<PagedCache>> caches, const std::vector<long>& tokens,
-             const std::vector<long>& wanted) {
+Array decode(const Handle<Decoder>& handle, const Array& embeddings, std::vector<PagedCache*> caches,
+             const std::vector<long>& tokens, const std::vector<long>& wanted) {
+  const auto decoder = handle.shared;
   require(tokens.size() == caches.size() && wanted.size() == caches.size(), "each cache needs its counts");
   const int rows = std::reduce(tokens.begin(), tokens.end());
   require(embeddings.shape() == mx::Shape{rows, int(decoder->hidden_size())},
           "the embeddings do not fit the step");
   std::vector<Segment> segments;
+  std::vector<PagedCache> kept;
   for (size_t i = 0; i < caches.size(); i++) {
     require(caches[i]->page_bytes() == decoder->page_bytes(), "the cache belongs to another model");
     require(0 <= wanted[i] && wanted[i] <= tokens[i], "logits can be made only for the step's tokens");
     const long position = caches[i]->length();
     segments.push_back({caches[i]->extend(tokens[i]), position, tokens[i], wanted[i]});
+    kept.push_back(*caches[i]);
   }
   // An empty result would never be computed, and the caches would stay unwritten.
   const int logit_rows = std::max(1L, std::reduce(wanted.begin(), wanted.end()));
-  return lazy(
-      "Decoder", {logit_rows, int(decoder->vocab_size())}, mx::float32, {dense(embeddings)},
-      [decoder, segments, keep_pages = std::move(caches)](Pool& pool, const Tensors& in, const Tensor& out) {
-        decoder->step(pool, segments, in[0].data(), out.data());
-      });
+  return lazy("Decoder", {logit_rows, int(decoder->vocab_size())}, mx::float32, {dense(embeddings)},
+              [decoder, segments, kept](Pool& pool, const Tensors& in, const Tensor& out) {
+                decoder->step(pool, segments, in[0].data(), out.data());
+              });
 }
 
 }  // namespace te::ops

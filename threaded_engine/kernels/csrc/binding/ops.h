@@ -1,24 +1,28 @@
 // The kernels as lazy MLX operations. All compute in float32.
 #pragma once
 
-#include "decoder/decoder.h"
 #include "binding/primitive.h"
+#include "decoder/decoder.h"
 
 namespace te::ops {
 
 using Array = mx::array;
 using MaybeArray = std::optional<Array>;
 
-struct Experts {
-  std::vector<Matrix> matrices;
+// What Python holds. A task shares the C++ object and never the Python one: freeing that would take
+// the GIL on a stream's thread, while a thread that holds the GIL may be waiting for that stream.
+template <class T> struct Handle {
+  std::shared_ptr<const T> shared;
 };
+
+using Experts = Handle<std::vector<Matrix>>;
 
 // temperature, top_k, top_p, min_p, key
 using DrawSettings = std::tuple<float, long, float, float, uint64_t>;
 
 Array linear(const Array& x, const Matrix&);
 Array embed(const Array& ids, const Matrix&);
-Array expert_linear(const Array& x, const Array& chosen, std::shared_ptr<Experts>);
+Array expert_linear(const Array& x, const Array& chosen, const Experts&);
 Array norm(const Array& x, MaybeArray weight, MaybeArray bias, float eps, bool centred);
 Array activate(const Array& x, Activation, MaybeArray factor);
 Array rope(const Array& x, const Array& periods, const Array& offsets, bool traditional, float scale);
@@ -26,7 +30,7 @@ Array attention(const Array& queries, const Array& keys, const Array& values, fl
                 MaybeArray mask, MaybeArray sinks, long oldest);
 Array sample(const Array& logits, std::vector<DrawSettings>);
 // Extends the caches at once: evaluate the result before they are used again.
-Array decode(std::shared_ptr<Decoder>, const Array& embeddings, std::vector<std::shared_ptr<PagedCache>>,
+Array decode(const Handle<Decoder>&, const Array& embeddings, std::vector<PagedCache*>,
              const std::vector<long>& tokens, const std::vector<long>& wanted);
 
 }  // namespace te::ops

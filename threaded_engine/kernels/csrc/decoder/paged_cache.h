@@ -16,6 +16,12 @@ class PagedCache {
   size_t page_bytes() const { return page_bytes_; }
   size_t bytes() const { return pages_.size() * page_bytes_; }
 
+  std::vector<std::pair<uintptr_t, size_t>> blocks() const {
+    std::vector<std::pair<uintptr_t, size_t>> found;
+    for (const auto& page : pages_) found.emplace_back(uintptr_t(page->data()), page_bytes_);
+    return found;
+  }
+
   void truncate(long length) {
     length_ = std::clamp(length, 0L, length_);
     pages_.resize(ceil_div(length_, kPageTokens));
