@@ -1,4 +1,4 @@
-"""The two ways from a step's rows to their logits."""
+"""From a step's rows to their logits: what every way offers, and the way of the model's own code."""
 
 import copy
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ...kernels import extension
 from ..state.batch_views import Batch, leaves
 from ..state.slots import Piece
 from ..vision import encoder
@@ -27,38 +26,6 @@ class Forward(Protocol):
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
         """The wanted logits, in order, and whatever else must be evaluated with them."""
-
-
-class FusedForward:
-    """Every token of the step in one native operation, on paged 16-bit KV."""
-
-    def __init__(self, decoder: Any, embedding: Any) -> None:
-        self.decoder, self._embedding = decoder, embedding
-
-    def new_cache(self) -> Any:
-        return self.decoder.new_cache()
-
-    def copy(self, cache: Any) -> Any:
-        return cache.copy()
-
-    def drop(self, cache: Any, length: int, count: int) -> None:
-        cache.truncate(length - count)
-
-    def cache_bytes(self, cache: Any) -> int:
-        return cache.nbytes
-
-    def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
-        if any(piece.has_image for piece in pieces):
-            embeddings = mx.concatenate(
-                [encoder.splice(p, self._embedding(mx.array(p.tokens))) for p in pieces]
-            )
-        else:
-            embeddings = self._embedding(mx.array([token for piece in pieces for token in piece.tokens]))
-        caches, wanted = [piece.slot.cache for piece in pieces], [piece.wanted for piece in pieces]
-        logits = extension().decode(
-            self.decoder, embeddings, caches, [p.end - p.start for p in pieces], wanted
-        )
-        return logits if any(wanted) else None, logits
 
 
 class GeneralForward:
@@ -82,7 +49,7 @@ class GeneralForward:
         return sum(array.nbytes for array in state_arrays(cache))
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
-        """TokenizedPrompt positions go first, in passes whose logits are never evaluated: that skips the
+        """Prompt positions go first, in passes whose logits are never evaluated: that skips the
         vocabulary projection for them."""
         halves = [self._halve(piece) for piece in pieces]
         self._run([silent for silent, _ in halves if silent.end > silent.start])

@@ -6,22 +6,18 @@ decode   single tokens share a pass; longer runs take one each (recurrent layers
 single   one sequence per pass
 """
 
-import logging
-from collections.abc import Sequence
-
 import mlx.core as mx
 
 from ...config.settings import Footprint
-from ...contracts.backend import Row, Sliced, TokenizedPrompt, Traits
+from ...contracts.backend import Sliced, Traits
 from ...errors import EngineError
-from ...kernels.fusion import fuse
 from ..loading import weights
 from ..state.batch_views import kind, leaves
-from ..state.slots import Piece, Slot
-from .forward import Forward, FusedForward, GeneralForward, state_arrays
+from ..state.slots import Slot
+from .forward import Forward, GeneralForward, state_arrays
+from .fused import try_fused
 from .network import Network
-
-logger = logging.getLogger("threaded_engine")
+from .trial import Trial, feed
 
 # Two sequences of different lengths: what each has seen, then what it is given next.
 _SEEN, _NEXT = ([11, 23, 5], [17]), ([29, 7], [13])
@@ -34,9 +30,9 @@ def probe(network: Network, vocab_size: int) -> Sliced[tuple[Forward, Traits]]:
     slots = [Slot(single.new_cache()) for _ in seen]
     answers = []
     for slot, first, second in zip(slots, seen, following, strict=True):
-        _logits(single, [slot], [first], wanted=False)
+        feed(single, [slot], [first], wanted=False)
         yield
-        answers.append(_logits(single, _copies(single, [slot]), [second]))
+        answers.append(feed(single, _copies(single, [slot]), [second]))
         yield
     expected = mx.concatenate(answers)
     if not mx.isfinite(expected).all().item():
@@ -50,66 +46,26 @@ def probe(network: Network, vocab_size: int) -> Sliced[tuple[Forward, Traits]]:
     footprint = Footprint(weights.weight_bytes(network.model), *_cache_costs(slots[0]))
     tolerance = 2e-3 if expected.dtype == mx.float32 else 5e-2
     first_rows = mx.array([0, len(following[0])])
-    trials = {
-        "ragged": (following, expected),
-        "decode": ([run[:1] for run in following], expected[first_rows]),
-    }
+    trial = Trial(seen, following, expected)
+    trials = {"ragged": trial, "decode": Trial(seen, [run[:1] for run in following], expected[first_rows])}
     forward, batching = single, "single"
-    for name, (runs, answer) in trials.items():
+    for name, attempt in trials.items():
         candidate = GeneralForward(network, name)
-        if _agrees(candidate, _copies(single, slots), runs, answer, tolerance):
+        if attempt.agrees(candidate, _copies(single, slots), tolerance):
             forward, batching = candidate, name
             break
         yield
 
     plain = kinds == {"KVCache"}
-    fusable = (
-        network.native and batching == "ragged" and plain and not (forward.windowed or network.whole_images)
-    )
-    if fusable and (parts := fuse(network.language_model)):
-        yield
-        fused = FusedForward(*parts)
-        slots = [Slot(fused.new_cache()) for _ in seen]
-        _logits(fused, slots, seen, wanted=False)
-        yield
-        # It runs the same kernels in the same order, so any difference is a difference in the model.
-        if _agrees(fused, slots, following, expected, 1e-6):
-            return fused, Traits(
-                Footprint(footprint.weight_bytes, fused.decoder.bytes_per_token), True, "fused"
-            )
+    if fused := (
+        yield from try_fused(network, trial, plain=plain and batching == "ragged" and not forward.windowed)
+    ):
+        return fused, Traits(Footprint(footprint.weight_bytes, fused.decoder.bytes_per_token), True, "fused")
     return forward, Traits(footprint, plain, batching, network.whole_images)
 
 
 def _copies(forward: Forward, slots: list[Slot]) -> list[Slot]:
     return [Slot(forward.copy(slot.cache), slot.length) for slot in slots]
-
-
-def _logits(
-    forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, wanted: bool = True
-) -> mx.array:
-    rows = [
-        Row(0, slot.length, run, len(run) * wanted, TokenizedPrompt([]))
-        for slot, run in zip(slots, runs, strict=True)
-    ]
-    logits, rest = forward([Piece.whole(slot, row) for slot, row in zip(slots, rows, strict=True)])
-    mx.eval(logits, rest)
-    for slot, run in zip(slots, runs, strict=True):
-        slot.length += len(run)
-    return logits
-
-
-def _agrees(
-    forward: Forward, slots: list[Slot], runs: list[list[int]], expected: mx.array, tolerance: float
-) -> bool:
-    try:
-        found = _logits(forward, slots, runs).astype(mx.float32)
-    except Exception as error:  # noqa: BLE001 - the model's code may fail in any way on a view
-        logger.debug("this way of batching does not suit the model: %r", error)
-        return False
-    if found.shape != expected.shape:
-        return False
-    error_norms = mx.linalg.norm(found - expected, axis=-1)
-    return bool((error_norms <= tolerance * mx.linalg.norm(found, axis=-1)).all().item())
 
 
 def _cache_costs(slot: Slot) -> tuple[int, int]:
