@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import vocabulary
 from threaded_engine import ConfigError
-from threaded_engine.backend.loading import checkpoints
+from threaded_engine.backend.loading import tool_parsers
 from threaded_engine.config.settings import Footprint, Machine
 from threaded_engine.contracts.backend import Checkpoint, Drawn, Traits
 from threaded_engine.contracts.debug import call_debug_func
@@ -97,7 +97,7 @@ class ScriptedBackend:
     """A model's name says how it behaves: missing, broken (fails to load), recurrent, spm, or a -twin."""
 
     kernels = "scripted"
-    tool_format = staticmethod(checkpoints.tool_format)
+    tool_format = staticmethod(tool_parsers.tool_format)
 
     def __init__(self):
         self.loaded, self.steps, self.broken = [], [], {"broken"}

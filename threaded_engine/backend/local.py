@@ -15,7 +15,7 @@ from . import system
 from .execution.network import Network
 from .execution.probe import probe
 from .execution.runner import MlxRunner, assert_owner
-from .loading import checkpoints, weights
+from .loading import checkpoints, estimates, tool_parsers, weights
 from .loading.checkpoints import MlxCheckpoint
 from .vision.image_processor import MlxImageProcessor
 
@@ -51,10 +51,10 @@ class LocalBackend:
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
         assert isinstance(checkpoint, MlxCheckpoint)
-        return checkpoints.estimate(checkpoint, quantization)
+        return estimates.estimate(checkpoint, quantization)
 
     def tool_format(self, checkpoint: Checkpoint, template: str) -> ToolFormat | None:
-        return checkpoints.tool_format(checkpoint, template)
+        return tool_parsers.tool_format(checkpoint, template)
 
     def image_processor(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> ImageProcessor:
         assert isinstance(checkpoint, MlxCheckpoint)
