@@ -7,7 +7,7 @@ from .api.interface import ThreadedEngine
 from .config.engine import EngineConfig
 from .config.generation import GenerationConfig
 from .contracts.debug import register_debug_func
-from .contracts.output import RequestOutput, RequestStreamState, TokenLogprob, ToolCall
+from .contracts.output import RequestOutput, RequestStreamState, TokenLogprob, ToolCall, ToolCallDelta
 from .contracts.request import ChatData, ImageData, Request, TextData, TokenData
 from .contracts.trace import EventTraceRecorder
 from .errors import ConfigError, EngineError, OverloadedError, RequestError
@@ -33,5 +33,6 @@ __all__ = [
     "TokenData",
     "TokenLogprob",
     "ToolCall",
+    "ToolCallDelta",
     "register_debug_func",
 ]

@@ -1,5 +1,6 @@
 """What a host gets back."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, TypedDict
@@ -20,6 +21,16 @@ class ToolCall(TypedDict):
     id: str
     type: Literal["function"]
     function: FunctionCall
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a call that is being written. A call's pieces join up to its `arguments`."""
+
+    index: int  # counts the calls that the choice has begun
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,7 @@ class RequestOutput:
     completion_tokens: int = 0
     logprobs: list[TokenLogprob] | None = None
     reasoning_tokens: int = 0  # how many of the completion tokens were thinking
+    new_tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)  # at most one a call
 
 
 RequestStreamCallback: TypeAlias = Callable[[list[RequestOutput]], object]
@@ -70,10 +82,17 @@ def merge(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
         new_text=earlier.new_text + later.new_text,
         new_reasoning=earlier.new_reasoning + later.new_reasoning,
         new_tool_calls=earlier.new_tool_calls + later.new_tool_calls,
+        new_tool_call_deltas=join_deltas(earlier.new_tool_call_deltas + later.new_tool_call_deltas),
         logprobs=None if no_logprobs else (earlier.logprobs or []) + (later.logprobs or []),
         finish_reason=later.finish_reason or earlier.finish_reason,
         finished=later.finished or earlier.finished,
     )
+
+
+def join_deltas(deltas: list[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One piece for each call."""
+    runs = [list(run) for _, run in itertools.groupby(deltas, lambda delta: delta.index)]
+    return [replace(run[0], arguments="".join(delta.arguments for delta in run)) for run in runs]
 
 
 class Unread:

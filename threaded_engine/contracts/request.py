@@ -17,13 +17,17 @@ ImageSource: TypeAlias = "Image | bytes | str | os.PathLike[str]"
 
 @dataclass(frozen=True)
 class TextData:
-    """Raw text: no chat template is applied."""
+    """Raw text: no chat template is applied. With a `suffix`, the model writes what goes between the two."""
 
     text: str
+    _: KW_ONLY
+    suffix: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
             raise RequestError(f"TextData takes a string, not {type(self.text).__name__}")
+        if not isinstance(self.suffix, str | None):
+            raise RequestError(f"suffix must be a string, not {type(self.suffix).__name__}")
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class ChatData:
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     template_kwargs: Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         if not _is_list_of(self.messages, Mapping) or not self.messages:
@@ -75,6 +80,8 @@ class ChatData:
             raise RequestError('tools must be a list of {"type": "function", "function": {...}}')
         if self.template_kwargs is not None and not isinstance(self.template_kwargs, Mapping):
             raise RequestError("template_kwargs must be a mapping")
+        if not isinstance(self.parallel_tool_calls, bool):
+            raise RequestError("parallel_tool_calls must be True or False")
 
 
 Data: TypeAlias = TextData | TokenData | ImageData | ChatData
@@ -100,6 +107,8 @@ class Request:
             raise RequestError("the prompt is empty: inputs has no items")
         if len(self.inputs) > 1 and any(isinstance(item, ChatData) for item in self.inputs):
             raise RequestError("a ChatData must be the only item of inputs")
+        if len(self.inputs) > 1 and any(isinstance(item, TextData) and item.suffix for item in self.inputs):
+            raise RequestError("a TextData with a suffix must be the only item of inputs")
         if not isinstance(self.generation_config, GenerationConfig | None):
             raise RequestError("generation_config must be a GenerationConfig or None")
         if not isinstance(self.priority, int) or isinstance(self.priority, bool):

@@ -109,7 +109,9 @@ class Frontend:
         if asked.thinking_budget is not None and not form.think_markers:
             raise RequestError("thinking_budget applies to a chat; send messages, not a raw prompt")
         form = dataclasses.replace(form, stop_strs=generation.stop_strs)
-        end_tokens = frozenset() if generation.ignore_eos else self.checkpoint.eos_token_ids
+        end_tokens = (
+            frozenset() if generation.ignore_eos else self.checkpoint.eos_token_ids | form.end_token_ids
+        )
         return Prepared(
             request_id=request.request_id,
             model=self.checkpoint.name,

@@ -16,6 +16,7 @@ from ..contracts.backend import (
 )
 from ..contracts.request import ChatData, Data, ImageData, TextData, TokenData
 from ..errors import RequestError
+from .fill_in import fill_in
 from .images import decode_image
 from .messages import read_messages, with_tools_as_text
 from .reply import ReplyFormat
@@ -83,6 +84,10 @@ class PromptBuilder:
         """With a `context`, a prompt that leaves no room in it is refused."""
         if isinstance(inputs[0], ChatData):
             ids, images, form = self._chat(inputs[0], context)
+        elif isinstance(inputs[0], TextData) and inputs[0].suffix:
+            self._refuse_if_hopeless(inputs[0].text + inputs[0].suffix, context)
+            ids, ends = fill_in(self._tokenizer, inputs[0].text, inputs[0].suffix)
+            images, form = [], ReplyFormat(end_token_ids=ends)
         else:
             (ids, images), form = self._raw(inputs, context), ReplyFormat()
         if context is not None and len(ids) >= context:

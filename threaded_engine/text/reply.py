@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from ..contracts.backend import ToolFormat
-from ..contracts.output import ToolCall
+from ..contracts.output import ToolCall, ToolCallDelta
 from .tools import Toolset
 
 
@@ -18,6 +18,7 @@ class ReplyFormat:
     """What to look for in a request's output."""
 
     stop_strs: Sequence[str] = ()
+    end_token_ids: frozenset[int] = frozenset()  # beside the model's own
     think_markers: tuple[str, str] | None = None
     starts_thinking: bool = False  # the template has opened the thinking
     toolset: Toolset | None = None
@@ -59,6 +60,7 @@ class Reply:
         self.pending = ""  # not yet known to be markup or not; in a call, the call so far
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._near_stop = ""
+        self._deltas: list[ToolCallDelta] = []
         self._after_markup = False  # the white space that follows markup belongs to it
 
     def push(self, token_bytes: bytes) -> None:
@@ -80,6 +82,10 @@ class Reply:
             self._finish_call(rest, "")
         self.text += self._near_stop
         self._near_stop = ""
+
+    def take_deltas(self) -> list[ToolCallDelta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
 
     def _advance(self) -> bool:
         """Consume `pending` up to the next change of phase. Returns whether there was one."""
@@ -123,6 +129,10 @@ class Reply:
     def _finish_call(self, body: str, end: str) -> None:
         assert self.form.tool_format and self.form.toolset
         if calls := _parse_calls(body, self.form.tool_format, self.form.toolset):
+            self._deltas += [
+                ToolCallDelta(index, call["id"], **call["function"])
+                for index, call in enumerate(calls, len(self.tool_calls))
+            ]
             self.tool_calls += calls
             self._after_markup = True
         else:  # no call after all, so it is text

@@ -98,6 +98,7 @@ class Tokenizer:
 
     def encode_plain(self, text: str, *, first: bool = False) -> list[int]:
         """No added token is recognised. SentencePiece adds its space only to the `first` text."""
+        _require_unicode(text)
         ids = self._plain.encode_batch_fast([text if first else _LEAD + text])[0].ids
         return ids if first else ids[1:]
 

@@ -124,6 +124,7 @@ class Sequence(Ticket):
             output_text=reply.text,
             new_reasoning=reply.reasoning[self._sent_reasoning :],
             new_tool_calls=reply.tool_calls[self._sent_calls :],
+            new_tool_call_deltas=reply.take_deltas(),
             reasoning=reply.reasoning,
             tool_calls=list(reply.tool_calls),
             finish_reason=self.finish_reason,
