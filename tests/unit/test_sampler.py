@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from threaded_engine.backend.execution.sampler import sample
-from threaded_engine.contracts.backend import Row, Sampling, TokenizedPrompt
+from threaded_engine.contracts.backend import Bias, Row, Sampling, TokenizedPrompt
 from threaded_engine.kernels import extension
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2], np.float32)
@@ -31,7 +31,7 @@ def native(kernels):
         ({"top_p": 0}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
         ({"min_p": 0.2}, [0, 0.4, 0.1, 0.25, 0.2]),
-        ({"logit_bias": {1: -100, 0: float(np.log(4))}}, [0.2, 0, 0.1, 0.25, 0.2]),
+        ({"bias": Bias.of({1: -100, 0: float(np.log(4))})}, [0.2, 0, 0.1, 0.25, 0.2]),
     ],
 )
 def test_frequencies(native, settings, weights):
@@ -52,9 +52,9 @@ def test_frequencies(native, settings, weights):
         ({}, 0),
         ({"presence_penalty": 2}, 0),  # the prompt does not count
         ({"repetition_penalty": 1.5}, 3),
-        ({"logit_bias": {0: -9}}, 1),
-        ({"logit_bias": {0: -9}, "presence_penalty": 0.3}, 1),
-        ({"logit_bias": {0: -9}, "frequency_penalty": 0.3}, 2),
+        ({"bias": Bias.of({0: -9})}, 1),
+        ({"bias": Bias.of({0: -9}), "presence_penalty": 0.3}, 1),
+        ({"bias": Bias.of({0: -9}), "frequency_penalty": 0.3}, 2),
     ],
 )
 def test_penalties_and_logprobs(native, settings, expected):

@@ -62,7 +62,7 @@ class GenerationConfig:
         "Added to the logits, by token id.",
     )
     seed: int | None = setting(integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
-    max_tokens: int | None = setting(integer(1), "The most tokens per choice.")
+    max_tokens: int | None = setting(integer(0), "The most tokens per choice; 0 only scores the prompt.")
     stop_strs: list[str] | None = setting(list_of(TEXT), "Text that ends a choice.")
     stop_token_ids: list[int] | None = setting(list_of(_TOKEN_ID), "Tokens that end a choice.")
     ignore_eos: bool | None = setting(FLAG, "Treat the model's end tokens as ordinary ones.")
@@ -71,11 +71,16 @@ class GenerationConfig:
         "Constrains the text to JSON, in OpenAI's shape.",
     )
     thinking_budget: int | None = setting(integer(0), "Closes a chat's thinking after this many tokens.")
+    prompt_logprobs: int | None = setting(
+        integer(0, 20), "Report each prompt token's log probability, with this many alternatives."
+    )
 
     def __post_init__(self) -> None:
         vars(self).update(_checked(vars(self)))
         if self.top_logprobs and self.logprobs is False:
             raise RequestError("top_logprobs needs logprobs=True")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..config.settings import Footprint, Machine
 
 if TYPE_CHECKING:
@@ -40,6 +43,19 @@ class TokenizedPrompt:
     images: tuple[ImageSpan, ...] = ()
 
 
+class Bias(NamedTuple):
+    """As arrays, which are made once, since every draw reads them."""
+
+    tokens: NDArray[np.int64]
+    amounts: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, amounts: Mapping[int, float]) -> "Bias | None":
+        if not amounts:
+            return None
+        return cls(np.fromiter(amounts, np.int64), np.fromiter(amounts.values(), np.float32))
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0
@@ -49,15 +65,21 @@ class Sampling:
     frequency_penalty: float = 0
     presence_penalty: float = 0
     repetition_penalty: float = 1
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bias: Bias | None = None
     top_logprobs: int | None = None  # None if no logprobs are wanted
     stream: int = 0  # with a position, names that position's random numbers
+    prompt_logprobs: int | None = None  # the alternatives for each of a row's targets
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
 @dataclass
 class Row:
     """One sequence's share of a step: `tokens` go into `cache` at position `start`, and a next
-    token is drawn after each of the last `draws` of them."""
+    token is drawn after each of the last `draws` of them. The positions just before those are
+    scored: `targets` has the token that follows each."""
 
     cache: CacheId
     start: int
@@ -67,6 +89,13 @@ class Row:
     sampling: Sampling = field(default_factory=Sampling)
     history: Sequence[int] = ()  # at least the tokens before `start`, for penalties
     allowed: bytes | None = None  # a bit per token, lowest first
+    targets: Sequence[int] = ()
+    tentative: int = 0  # how many of the last tokens are a draft: until the next step, they can be dropped
+
+    @property
+    def wanted(self) -> int:
+        """How many of its last positions need logits."""
+        return len(self.targets) + self.draws
 
 
 class Drawn(NamedTuple):
@@ -81,8 +110,9 @@ class Traits:
 
     footprint: Footprint
     trimmable: bool  # whether a cache can go back to any earlier position
-    batching: str  # fused, ragged, decode or single: see backend/probe.py
+    batching: str  # fused, ragged, decode or single: see backend/execution/probe.py
     whole_images: bool = False  # it attends both ways inside an image
+    scored_tokens: int = 256  # the most whose logits one step should hold
 
 
 class Runner(Protocol):
@@ -107,7 +137,7 @@ class Runner(Protocol):
     def forget_images(self) -> None: ...
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
-        """After an exception, the rows' caches are fit only to be released."""
+        """For each row, its targets and then its draws. After an exception, the rows' caches are fit only to be released."""
 
     def close(self) -> None: ...
 

@@ -67,6 +67,7 @@ class RequestOutput:
     completion_tokens: int = 0
     logprobs: list[TokenLogprob] | None = None
     reasoning_tokens: int = 0  # how many of the completion tokens were thinking
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # in a choice's last output
     new_tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)  # at most one a call
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig, model_defaults, overlay
 from ..config.settings import Settings
-from ..contracts.backend import Backend, Checkpoint, ImageProcessor, Sampling, TokenizedPrompt
+from ..contracts.backend import Backend, Bias, Checkpoint, ImageProcessor, Sampling, TokenizedPrompt
 from ..contracts.request import Request
 from ..errors import ConfigError, RequestError
 from .constraint import CompiledConstraints
@@ -122,7 +122,7 @@ class Frontend:
                 at for at, token in enumerate(prompt.token_ids, 1) if token in self.checkpoint.eos_token_ids
             ],
             choices=generation.n,
-            sampling=_sampling(generation),
+            sampling=_sampling(generation, self.checkpoint.vocab_size),
             max_tokens=min(
                 generation.max_tokens, settings.max_single_sequence_length - len(prompt.token_ids)
             ),
@@ -167,16 +167,17 @@ class Frontend:
         )
 
 
-def _sampling(generation: Any) -> Sampling:
+def _sampling(generation: Any, vocab_size: int) -> Sampling:
     return Sampling(
         temperature=generation.temperature if generation.temperature >= _GREEDY_BELOW else 0,
-        top_k=max(generation.top_k, 0),
+        top_k=min(max(generation.top_k, 0), vocab_size),
         top_p=generation.top_p,
         min_p=generation.min_p,
         frequency_penalty=generation.frequency_penalty,
         presence_penalty=generation.presence_penalty,
         repetition_penalty=generation.repetition_penalty,
-        logit_bias=generation.logit_bias,
+        bias=Bias.of(generation.logit_bias),
         top_logprobs=generation.top_logprobs if generation.logprobs else None,
+        prompt_logprobs=generation.prompt_logprobs,
         stream=secrets.randbits(64) if generation.seed is None else generation.seed,
     )

@@ -64,8 +64,8 @@ def _scramble(x: int) -> int:
 
 def _needs_adjusting(row: Row) -> bool:
     s = row.sampling
-    penalised = s.frequency_penalty or s.presence_penalty or s.repetition_penalty != 1
-    return bool(row.draws and (penalised or s.logit_bias or row.allowed is not None))
+    penalised = s.penalised
+    return bool(row.draws and (penalised or s.bias or row.allowed is not None))
 
 
 def _adjust(logits: mx.array, row: Row, seen: int) -> mx.array:
@@ -81,10 +81,8 @@ def _adjust(logits: mx.array, row: Row, seen: int) -> mx.array:
             used, counts = np.unique(output, return_counts=True)
             penalties = (counts * settings.frequency_penalty + settings.presence_penalty).astype(np.float32)
             logits = logits.at[mx.array(used)].subtract(mx.array(penalties))
-    if settings.logit_bias:
-        logits = logits.at[mx.array(list(settings.logit_bias))].add(
-            mx.array(list(settings.logit_bias.values()))
-        )
+    if settings.bias:
+        logits = logits.at[mx.array(settings.bias.tokens)].add(mx.array(settings.bias.amounts))
     if row.allowed is not None:
         bits = np.unpackbits(np.frombuffer(row.allowed, np.uint8), count=len(logits), bitorder="little")
         logits = mx.where(mx.array(bits.view(np.bool_)), logits, -mx.inf)

@@ -107,7 +107,8 @@ class ModelDrafter:
             shadow = self._synchronise(sequence)
             tokens = sequence.tokens[shadow.confirmed : shadow.confirmed + max(allowance, 2)]
             # Models that share a tokenizer may still pad their vocabularies differently.
-            if max([*tokens, *sequence.prepared.sampling.logit_bias]) >= self._vocab_size:
+            bias = sequence.prepared.sampling.bias
+            if max([*tokens, bias.tokens.max() if bias else 0]) >= self._vocab_size:
                 self._unreadable.add(sequence)
                 continue
             allowance -= len(tokens)
