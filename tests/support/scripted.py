@@ -24,6 +24,10 @@ def next_token(model, context):
     return zlib.crc32(repr((model.removesuffix("-twin"), context)).encode()) % 90
 
 
+def logprob(context, token):
+    return -zlib.crc32(repr((context, token)).encode()) / 2**28
+
+
 def continuation(model, prompt, count):
     tokens = list(prompt)
     for _ in range(count):
@@ -34,6 +38,7 @@ def continuation(model, prompt, count):
 class ScriptedRunner:
     def __init__(self, backend, checkpoint):
         self.backend, self.checkpoint, self.caches, self.ids = backend, checkpoint, {}, itertools.count()
+        self.vocab_size = checkpoint.vocab_size
         self.traits = Traits(Footprint(WEIGHT_BYTES, 100), "recurrent" not in checkpoint.name, "ragged")
 
     def new_cache(self):
@@ -64,8 +69,8 @@ class ScriptedRunner:
         assert threading.current_thread() is self.backend.owner
         self.backend.gate.wait()
         time.sleep(self.backend.step_seconds)
-        if self.backend.failures:
-            self.backend.failures -= 1
+        if self.backend.failures or any(self.backend.poisoned(self, row) for row in rows):
+            self.backend.failures = max(self.backend.failures - 1, 0)
             raise RuntimeError("scripted failure")
         self.backend.steps.append([(row.start, len(row.tokens)) for row in rows])
         results = []
@@ -73,9 +78,11 @@ class ScriptedRunner:
             cache = self.caches[row.cache]
             assert row.start == len(cache)
             cache += row.tokens
-            results.append(
-                [Drawn(self.draw(row, cache[: len(cache) - back])) for back in reversed(range(row.draws))]
-            )
+            contexts = [cache[: len(cache) - back] for back in reversed(range(row.wanted))]
+            scores = [
+                Drawn(token, logprob(seen, token)) for token, seen in zip(row.targets, contexts, strict=False)
+            ]
+            results.append(scores + [Drawn(self.draw(row, seen)) for seen in contexts[len(scores) :]])
         return results
 
     def draw(self, row, context):
@@ -103,6 +110,7 @@ class ScriptedBackend:
         self.loaded, self.steps, self.broken = [], [], {"broken"}
         self.failures = self.step_seconds = self.most_loaded = 0
         self.script = self.owner = None
+        self.poisoned = lambda runner, row: False  # whether a step with this row fails
         self.gate = threading.Event()
         self.gate.set()
 

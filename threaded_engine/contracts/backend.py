@@ -87,7 +87,7 @@ class Row:
     draws: int
     prompt: TokenizedPrompt
     sampling: Sampling = field(default_factory=Sampling)
-    history: Sequence[int] = ()  # at least the tokens before `start`, for penalties
+    history: Sequence[int] = ()  # at least the tokens before `start`, if there are penalties
     allowed: bytes | None = None  # a bit per token, lowest first
     targets: Sequence[int] = ()
     tentative: int = 0  # how many of the last tokens are a draft: until the next step, they can be dropped
@@ -112,13 +112,13 @@ class Traits:
     trimmable: bool  # whether a cache can go back to any earlier position
     batching: str  # fused, ragged, decode or single: see backend/execution/probe.py
     whole_images: bool = False  # it attends both ways inside an image
-    scored_tokens: int = 256  # the most whose logits one step should hold
 
 
 class Runner(Protocol):
     """A loaded model and its caches. Only the owner thread may use it."""
 
     traits: Traits
+    vocab_size: int
 
     def new_cache(self) -> CacheId: ...
 
@@ -137,7 +137,10 @@ class Runner(Protocol):
     def forget_images(self) -> None: ...
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
-        """For each row, its targets and then its draws. After an exception, the rows' caches are fit only to be released."""
+        """For each row, its targets and then its draws.
+
+        After an exception, the rows' caches are fit only to be released.
+        """
 
     def close(self) -> None: ...
 

@@ -68,6 +68,7 @@ class RequestOutput:
     logprobs: list[TokenLogprob] | None = None
     reasoning_tokens: int = 0  # how many of the completion tokens were thinking
     prompt_logprobs: list[TokenLogprob | None] | None = None  # in a choice's last output
+    first_prompt_token_bytes: bytes | None = None  # with them, since that token has no entry
     new_tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)  # at most one a call
 
 

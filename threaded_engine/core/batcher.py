@@ -1,8 +1,11 @@
 """Continuous batching on one loaded model: a step is schedule, run, finish."""
 
+import contextlib
 import logging
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 
 from ..config.settings import Settings
 from ..contracts.backend import Drawn, Row, Runner, Sliced
@@ -17,6 +20,9 @@ from .speculation.speculator import Speculator
 from .speculation.step_cost import StepCost
 
 logger = logging.getLogger("threaded_engine")
+
+# The most logits that scoring may hold in one step: 128 MiB of them.
+_SCORED_LOGITS = 1 << 25
 
 
 class Batcher:
@@ -41,6 +47,7 @@ class Batcher:
             request_tokens=settings.long_prefill_token_threshold,
             hybrid=settings.prefill_mode == "hybrid",
             whole_images=settings.disable_chunked_mm_input or self.runner.traits.whole_images,
+            scored_tokens=max(1, _SCORED_LOGITS // self.runner.vocab_size),
         )
         self.caches.configure(settings)
         self.caches.shrink(self._limits.kv_tokens)
@@ -62,15 +69,28 @@ class Batcher:
         self._flush()
 
     def step(self) -> None:
-        plan: Plan[Sequence] | None = None
         try:
             plan = self._schedule()
             self._encode_slice()
-            self._run(plan)
+            for rows in _passes(self._rows(plan)):
+                self._run(rows)
         except Exception as error:
-            logger.exception("a step failed; its requests end with an error")
-            self._fail_step(plan, error)
+            # No request is to blame, and the same fault would only come again.
+            logger.exception("a step failed; every request ends with an error")
+            self._reporter.count("failed_steps")
+            for request_id in list(self.requests):
+                self._end(request_id, "error", f"the model step failed: {describe(error)}")
         self._flush()
+
+    @contextlib.contextmanager
+    def _boundary(self, sequence: Sequence, problem: str = "") -> Iterator[None]:
+        """A failure inside ends this sequence's request, and no other."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, EngineError):
+                logger.exception("a request failed")
+            self._end(sequence.prepared.request_id, "error", problem + describe(error))
 
     def _schedule(self) -> Plan[Sequence]:
         plan = self.scheduler.plan(self._limits, self._attach)
@@ -108,51 +128,65 @@ class Batcher:
             self._encoding = sequence, span.end, self.runner.encode_image(sequence.cache, prompt, span)
         sequence, end, slices = self._encoding
         began = time.perf_counter()
-        try:
-            next(slices)
-        except StopIteration as done:
-            self._encoding = None
-            self._await_image(sequence, end)
-            self._reporter.count("encoded_images", done.value)
-        except Exception as error:
-            logger.exception("an image could not be encoded")
-            self._end(
-                sequence.prepared.request_id, "error", f"the image could not be encoded: {describe(error)}"
-            )
+        with self._boundary(sequence, "the image could not be encoded: "):
+            try:
+                next(slices)
+            except StopIteration as done:
+                self._encoding = None
+                self._await_image(sequence, end)
+                self._reporter.count("encoded_images", done.value)
         self._reporter.span(sequence.prepared.request_id, "encode", began)
 
-    def _run(self, plan: Plan[Sequence]) -> None:
+    def _rows(self, plan: Plan[Sequence]) -> dict[Sequence, Row]:
         spare = min(plan.spare_tokens, plan.spare_kv)
         decodes = [sequence for sequence in plan.decodes if not sequence.finish_reason]
         drafts = self._speculator.propose(decodes, spare) if self._speculator else {}
         rows: dict[Sequence, Row] = {}
         for sequence, end in [*((sequence, sequence.length) for sequence in decodes), *plan.prefills]:
-            self._add_row(rows, sequence, end, drafts.get(sequence, []))
+            if not sequence.finish_reason:  # its request may have failed earlier in this step
+                with self._boundary(sequence):
+                    rows[sequence] = sequence.next_row(end, drafts.get(sequence, []))
+        return rows
+
+    def _run(self, rows: dict[Sequence, Row]) -> None:
         rows = {sequence: row for sequence, row in rows.items() if not sequence.finish_reason}
         if not rows:
             return
         began = time.perf_counter()
-        results = self.runner.run(list(rows.values()))
+        try:
+            results = self.runner.run(list(rows.values()))
+        except Exception as error:
+            logger.exception("a step failed")
+            self._recover(rows, error)
+            return
         self._cost.observe(sum(len(row.tokens) for row in rows.values()), time.perf_counter() - began)
         self._reporter.count("steps")
-        for (sequence, row), drawn in zip(rows.items(), results, strict=True):
+        for (sequence, row), result in zip(rows.items(), results, strict=True):
             if not sequence.finish_reason:
-                self._finish_row(sequence, row, drawn, began)
+                with self._boundary(sequence):
+                    self._finish_row(sequence, row, result, began)
 
-    def _add_row(self, rows: dict[Sequence, Row], sequence: Sequence, end: int, draft: list[int]) -> None:
-        if sequence.cache is None:  # its request failed earlier in this step
+    def _recover(self, rows: dict[Sequence, Row], error: Exception) -> None:
+        """A request that failed by itself ends. Where several did, or a draft may be the cause, each
+        starts over and goes past that point alone, which shows whose fault it was."""
+        self._reporter.count("failed_steps")
+        request_ids = {sequence.prepared.request_id for sequence in rows}
+        if len(request_ids) == 1 and not any(row.tentative for row in rows.values()):
+            self._end(request_ids.pop(), "error", f"the model step failed: {describe(error)}")
             return
-        tokens = sequence.tokens[sequence.computed : end] + draft
-        draws = 1 + len(draft) if end == sequence.length else 0
-        try:
-            rows[sequence] = sequence.row(sequence.cache, sequence.computed, tokens, draws)
-        except EngineError as error:
-            self._end(sequence.prepared.request_id, "error", str(error))
+        for sequence, row in rows.items():
+            sequence.suspect_until = row.start + len(row.tokens)
+            self.scheduler.preempt(sequence)
+            self._detach(sequence, reusable=False)
 
-    def _finish_row(self, sequence: Sequence, row: Row, drawn: list[Drawn], began: float) -> None:
+    def _finish_row(self, sequence: Sequence, row: Row, result: list[Drawn], began: float) -> None:
         request_id, decoding, before = sequence.prepared.request_id, sequence.decoding, sequence.length
         draft = row.tokens[before - row.start :]
+        scores, drawn = result[: len(row.targets)], result[len(row.targets) :]
         sequence.computed = row.start + len(row.tokens) - len(draft)
+        if scores:
+            _check_finite(*scores)
+            sequence.request.add_scores(sequence.computed - row.wanted + 1, scores)
         if decoding:
             self._reporter.span(request_id, "decode", began, index=sequence.index)
         else:
@@ -160,11 +194,7 @@ class Batcher:
             self.caches.after_chunk(sequence)
         if not drawn:
             return
-        try:
-            accepted = self._accept(sequence, drawn, draft)
-        except EngineError as error:
-            self._end(request_id, "error", str(error))
-            return
+        accepted = self._accept(sequence, drawn, draft)
         sequence.computed += accepted
         if accepted < len(draft):
             self.runner.truncate(row.cache, sequence.computed)
@@ -186,8 +216,7 @@ class Batcher:
         same as without a draft. Returns how many did."""
         accepted = 0
         for result in drawn:
-            if result.token < 0:
-                raise EngineError("the model's logits are not finite numbers")
+            _check_finite(result)
             before = sequence.length
             sequence.accept(result)
             agreed = sequence.length > before and draft[accepted : accepted + 1] == [result.token]
@@ -195,13 +224,6 @@ class Batcher:
             if sequence.finish_reason or not agreed:
                 break
         return accepted
-
-    def _fail_step(self, plan: Plan[Sequence] | None, error: Exception) -> None:
-        self._reporter.count("failed_steps")
-        touched = [*plan.decodes, *(sequence for sequence, _ in plan.prefills)] if plan else []
-        # With no plan to go by, every request ends: the same fault would only come again.
-        for request_id in [sequence.prepared.request_id for sequence in touched] or list(self.requests):
-            self._end(request_id, "error", f"the model step failed: {describe(error)}")
 
     def _end(self, request_id: str, reason: FinishReason, error: str | None) -> None:
         if request := self.requests.pop(request_id, None):
@@ -228,3 +250,16 @@ class Batcher:
         self.backlog = min(self.backlog, self.scheduler.waiting)
         outputs, self._outputs = self._outputs, []
         self._reporter.outputs(outputs)
+
+
+def _passes(rows: dict[Sequence, Row]) -> list[dict[Sequence, Row]]:
+    """One for all, and one for each request that is under suspicion."""
+    passes: dict[OpenRequest | None, dict[Sequence, Row]] = defaultdict(dict)
+    for sequence, row in rows.items():
+        passes[sequence.request if row.start < sequence.suspect_until else None][sequence] = row
+    return list(passes.values())
+
+
+def _check_finite(*results: Drawn) -> None:
+    if any(result.token < 0 for result in results):
+        raise EngineError("the model's logits are not finite numbers")

@@ -248,6 +248,7 @@ class _LeadingRunner:
 
     def __init__(self, backend: RankBackend, link: Link, number: int, shard: MlxRunner) -> None:
         self._backend, self._link, self._number, self._shard = backend, link, number, shard
+        self.vocab_size = shard.vocab_size
         self.traits, self.cache_bytes, self.forget_images = (
             shard.traits,
             shard.cache_bytes,
@@ -276,7 +277,7 @@ class _LeadingRunner:
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
         self._backend.send(
-            "step", self._number, [[row.cache, row.start, row.tokens, row.draws] for row in rows]
+            "step", self._number, [[row.cache, row.start, row.tokens, row.wanted] for row in rows]
         )
         with self._link.watched():
             return self._shard.run(rows)

@@ -11,6 +11,7 @@ from ...contracts.backend import CacheId, Drawn, ImageSpan, Row, Sliced, Tokeniz
 from ..state.slots import Piece, Slot
 from ..vision.encoder import ImageEncoder
 from .forward import Forward
+from .logprobs import score
 from .network import Network
 from .sampler import sample
 
@@ -25,8 +26,8 @@ def assert_owner(owner: threading.Thread | None) -> None:
 
 class MlxRunner:
     def __init__(self, network: Network, forward: Forward, traits: Traits, vocab_size: int) -> None:
-        self.traits = traits
-        self._network, self._forward, self._vocab_size = network, forward, vocab_size
+        self.traits, self.vocab_size = traits, vocab_size
+        self._network, self._forward = network, forward
         self._encoder = ImageEncoder(network)
         self._slots: dict[CacheId, Slot] = {}
         self._ids = itertools.count()
@@ -75,7 +76,7 @@ class MlxRunner:
         mx.eval(self._launch(rows))
 
     def _launch(self, rows: Sequence[Row]) -> tuple[mx.array | None, Any]:
-        """The logits, if any row draws, and the rest of the work. Neither is done yet."""
+        """The logits, if any row wants them, and the rest of the work. Neither is done yet."""
         pieces = [Piece.whole(self._slot(row.cache), row) for row in rows]
         assert all(piece.start == piece.slot.length for piece in pieces)
         logits, rest = self._forward(pieces)
@@ -85,17 +86,33 @@ class MlxRunner:
             for span in row.prompt.images:
                 if span.end <= end:
                     slot.images.pop(span.start, None)
-        if logits is not None and logits.shape[-1] > self._vocab_size:
-            logits = logits[:, : self._vocab_size]
+        if logits is not None and logits.shape[-1] > self.vocab_size:
+            logits = logits[:, : self.vocab_size]
         return logits, rest
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
         logits, rest = self._launch(rows)
-        drawn = iter(() if logits is None else sample(logits, rows, native=self._network.native))
+        results = [[] for _ in rows] if logits is None else self._read(logits, rows)
         mx.eval(rest)
         if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
             mx.clear_cache()
-        return [list(itertools.islice(drawn, row.draws)) for row in rows]
+        return results
+
+    def _read(self, logits: mx.array, rows: Sequence[Row]) -> list[list[Drawn]]:
+        results: list[list[Drawn]] = []
+        drawing: list[int] = []
+        for row, end in zip(rows, itertools.accumulate(row.wanted for row in rows), strict=True):
+            start, alternatives = end - row.wanted, row.sampling.prompt_logprobs or 0
+            results.append(
+                score(logits[start : end - row.draws], row.targets, alternatives) if row.targets else []
+            )
+            drawing += range(end - row.draws, end)
+        if drawing:
+            logits = logits[mx.array(drawing)] if len(drawing) < len(logits) else logits
+            drawn = iter(sample(logits, rows, native=self._network.native))
+            for row, result in zip(rows, results, strict=True):
+                result += itertools.islice(drawn, row.draws)
+        return results
 
     def close(self) -> None:
         assert_owner(self._owner)

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...contracts.backend import Drawn, Row
 from ...kernels import extension
+from .logprobs import score
 
 _WORD = 2**32 - 1
 _LONG = 2**64 - 1
@@ -42,7 +43,7 @@ def sample(logits: mx.array, rows: Sequence[Row], *, native: bool) -> list[Drawn
     return [
         Drawn(token)
         if (count := row.sampling.top_logprobs) is None
-        else _with_logprobs(logits[i], token, count)
+        else score(logits[i : i + 1], [token], count)[0]
         for i, (token, (row, _)) in enumerate(zip(tokens, places, strict=True))
     ]
 
@@ -63,40 +64,36 @@ def _scramble(x: int) -> int:
 
 
 def _needs_adjusting(row: Row) -> bool:
-    s = row.sampling
-    penalised = s.penalised
-    return bool(row.draws and (penalised or s.bias or row.allowed is not None))
+    return bool(row.draws and (row.sampling.penalised or row.sampling.bias or row.allowed is not None))
+
+
+def _penalise(logits: mx.array, row: Row, seen: int) -> mx.array:
+    settings = row.sampling
+    history = np.concatenate([np.asarray(row.history[: row.start], np.int32), row.tokens[:seen]])
+    if (penalty := settings.repetition_penalty) != 1:
+        used = np.zeros(len(logits), np.bool_)
+        used[history] = True
+        repeated = logits[ids := mx.array(np.flatnonzero(used))]
+        logits[ids] = mx.clip(mx.where(repeated > 0, repeated / penalty, repeated * penalty), -1e30, 1e30)
+    output = history[len(row.prompt.token_ids) :]
+    if len(output) and (settings.frequency_penalty or settings.presence_penalty):
+        tokens, counts = np.unique(output.astype(np.int32), return_counts=True)
+        penalties = (counts * settings.frequency_penalty + settings.presence_penalty).astype(np.float32)
+        logits = logits.at[mx.array(tokens)].subtract(mx.array(penalties))
+    return logits
 
 
 def _adjust(logits: mx.array, row: Row, seen: int) -> mx.array:
     """Penalties, bias and the grammar's mask, for the token after the row's first `seen`."""
     settings = row.sampling
-    if settings.repetition_penalty != 1:
-        ids = mx.array(np.unique([*row.history[: row.start], *row.tokens[:seen]]))
-        repeated, penalty = logits[ids], settings.repetition_penalty
-        logits[ids] = mx.clip(mx.where(repeated > 0, repeated / penalty, repeated * penalty), -1e30, 1e30)
-    if settings.frequency_penalty or settings.presence_penalty:
-        output = [*row.history[: row.start], *row.tokens[:seen]][len(row.prompt.token_ids) :]
-        if output:
-            used, counts = np.unique(output, return_counts=True)
-            penalties = (counts * settings.frequency_penalty + settings.presence_penalty).astype(np.float32)
-            logits = logits.at[mx.array(used)].subtract(mx.array(penalties))
+    if settings.penalised:
+        logits = _penalise(logits, row, seen)
     if settings.bias:
         logits = logits.at[mx.array(settings.bias.tokens)].add(mx.array(settings.bias.amounts))
     if row.allowed is not None:
         bits = np.unpackbits(np.frombuffer(row.allowed, np.uint8), count=len(logits), bitorder="little")
         logits = mx.where(mx.array(bits.view(np.bool_)), logits, -mx.inf)
     return logits
-
-
-def _with_logprobs(logits: mx.array, token: int, count: int) -> Drawn:
-    values = np.array(logits)
-    values -= values.max()
-    values -= np.log(np.exp(values).sum(dtype=np.float64))
-    count = min(count, len(values))
-    likeliest = np.argpartition(values, -count)[-count:].tolist() if count else []
-    top = sorted(((index, float(values[index])) for index in likeliest), key=lambda pair: (-pair[1], pair[0]))
-    return Drawn(token, float(values[token]), top)
 
 
 def race(logits: mx.array, draws: Sequence[Draw]) -> mx.array:

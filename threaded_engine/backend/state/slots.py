@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def whole(cls, slot: Slot, row: Row) -> "Piece":
-        return cls(slot, row, row.start, row.start + len(row.tokens), row.draws)
+        return cls(slot, row, row.start, row.start + len(row.tokens), row.wanted)
 
     @property
     def tokens(self) -> list[int]:

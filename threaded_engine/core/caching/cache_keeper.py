@@ -62,8 +62,7 @@ class CacheKeeper:
         return True
 
     def _best_source(self, sequence: Sequence) -> tuple[CacheId | None, int, int]:
-        # The last token always runs, for its logits.
-        source, length, seen = self.prefixes.match(sequence.keys(sequence.length - 1))
+        source, length, seen = self.prefixes.match(sequence.keys(sequence.reusable))
         if (usable := self._outside_images(sequence, length)) < length:
             source, length, _ = self.prefixes.match(sequence.keys(usable))
             length = length if self._outside_images(sequence, length) == length else 0
@@ -78,6 +77,8 @@ class CacheKeeper:
         if other.computed >= other.prompt_length or not (self._enabled or other.request is sequence.request):
             return 0
         shared = common_length(sequence.request.keys[:-1], other.request.keys)
+        if other.request is not sequence.request:
+            shared = min(shared, sequence.reusable)
         return self._outside_images(sequence, shared)
 
     def _outside_images(self, sequence: Sequence, position: int) -> int:

@@ -22,6 +22,7 @@ class Limits:
     request_tokens: int = 0  # a cap on one sequence's prefill per step; 0 is none
     hybrid: bool = True  # whether prefill shares a step with decode
     whole_images: bool = False
+    scored_tokens: int = sys.maxsize  # per step, as each takes a row of logits
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Ticket:
     priority: int = 0
     kv_budget: int = 0  # when it was accepted
     images: Sequence[tuple[int, int]] = ()
+    scored: bool = False  # whether its prompt's positions need logits
     computed: int = 0  # tokens in its cache
     blocked_at: int = sys.maxsize  # prefill waits here, for an image to be encoded
     pauses: set[int] = field(default_factory=set)  # a chunk ends at each, for a snapshot
@@ -62,6 +64,7 @@ class Plan(Generic[T]):
     decodes: list[T] = field(default_factory=list)
     prefills: list[tuple[T, int]] = field(default_factory=list)  # each with the end of its chunk
     spare_tokens: int = 0  # of the step's budget
+    spare_scores: int = 0
     spare_kv: int = 0
 
 
@@ -127,10 +130,16 @@ class Scheduler(Generic[T]):
         else:
             self._queue.remove(ticket)
 
+    def preempt(self, ticket: T) -> None:
+        """It waits again, and starts over."""
+        self.running.remove(ticket)
+        ticket.computed = 0
+        self._queue.push(ticket, oldest=True)
+
     def plan(self, limits: Limits, attach: Callable[[T], bool]) -> Plan[T]:
         """`attach` is asked about each sequence that could start. It sets `computed` to what can be
         reused and returns True, or returns False to let the sequence wait for a shared prefix."""
-        plan: Plan[T] = Plan(spare_tokens=limits.step_tokens)
+        plan: Plan[T] = Plan(spare_tokens=limits.step_tokens, spare_scores=limits.scored_tokens)
         self._make_room(limits, plan)
         decodes = [ticket for ticket in self.running if ticket.decoding]
         if limits.hybrid:
@@ -155,10 +164,8 @@ class Scheduler(Generic[T]):
         used = sum(ticket.length for ticket in self.running)
         while used > budget and len(self.running) > 1:
             victim = max(self.running, key=lambda ticket: ticket.urgency)
-            self.running.remove(victim)
+            self.preempt(victim)
             used -= victim.length
-            victim.computed = 0
-            self._queue.push(victim, oldest=True)
             plan.preempted.append(victim)
         plan.spare_kv = limits.kv_tokens - used
 
@@ -187,15 +194,17 @@ class Scheduler(Generic[T]):
     @staticmethod
     def _cut_chunk(ticket: T, limits: Limits, plan: Plan[T]) -> None:
         start = ticket.computed
-        allowance = min(plan.spare_tokens, limits.request_tokens or plan.spare_tokens)
+        spare = min(plan.spare_tokens, plan.spare_scores) if ticket.scored else plan.spare_tokens
+        allowance = min(spare, limits.request_tokens or spare)
         pauses = [
             at for at in ticket.pauses if at > start and not (limits.whole_images and ticket.image_around(at))
         ]
         end = min(ticket.length, ticket.blocked_at, start + allowance, *pauses)
         if end > start and limits.whole_images and (image := ticket.image_around(end)):
             # The oldest prefill may overrun the budget by its one image, so no image starves.
-            whole_fits = not plan.prefills or image[1] - start <= plan.spare_tokens
+            whole_fits = not plan.prefills or image[1] - start <= spare
             end = image[0] if image[0] > start else image[1] if whole_fits else start
         if end > start:
             plan.prefills.append((ticket, end))
             plan.spare_tokens -= end - start
+            plan.spare_scores -= end - start if ticket.scored else 0

@@ -1,6 +1,8 @@
 """An accepted request and its choices: their tokens, when they end, and what the host is told."""
 
+import array
 import dataclasses
+import logging
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +15,8 @@ from ...text.reply import Reply
 from ..caching.prefix_cache import Keys
 from .scheduler import Ticket
 
+logger = logging.getLogger("threaded_engine")
+
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15  # sets the choices' random streams far apart
 
 
@@ -20,6 +24,8 @@ class OpenRequest:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.cached_tokens: int | None = None  # known once its first choice starts
+        # The prompt's log probabilities so far, from whichever choice reads a position first.
+        self.scores: list[TokenLogprob | None] = [None]
         self.sequences = [Sequence(self, index) for index in range(prepared.choices)]  # the unfinished
 
     @cached_property
@@ -30,10 +36,26 @@ class OpenRequest:
             keys[start:end] = -1 - int(image.key[:15], 16)
         return keys
 
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, to score the tokens that follow them."""
+        if self.prepared.sampling.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.scores) - 1, len(self.prepared.prompt.token_ids) - 1)
+
+    def add_scores(self, position: int, scores: list[Drawn]) -> None:
+        """`position` is that of the first token scored."""
+        self.scores[position : position + len(scores)] = map(self.describe, scores)
+
+    def describe(self, drawn: Drawn) -> TokenLogprob:
+        spell = self.prepared.tokenizer.token_bytes
+        top = [TokenLogprob(token, spell(token), logprob) for token, logprob in drawn.top]
+        return TokenLogprob(drawn.token, spell(drawn.token), drawn.logprob, top)
+
     def end(self, reason: FinishReason, error: str | None = None) -> list[RequestOutput]:
         outputs = []
         for sequence in list(self.sequences):
-            sequence.finish(reason, error)
+            sequence.cut_short(reason, error)
             outputs.append(sequence.take_output())
         return outputs
 
@@ -45,11 +67,14 @@ class Sequence(Ticket):
         prepared = request.prepared
         length, images = len(prepared.prompt.token_ids), [span[:2] for span in prepared.prompt.images]
         super().__init__(length, length, prepared.priority, prepared.kv_budget, images)
+        self.scored = prepared.sampling.prompt_logprobs is not None
         self.request, self.prepared, self.index = request, prepared, index
         self.tokens = prepared.prompt.token_ids  # shared with the other choices until it grows
         self.cache: CacheId | None = None
         self.finish_reason: FinishReason | None = None
         self.last_token_time = 0.0
+        self.suspect_until = 0  # the end of its row in a step that failed
+        self._history = array.array("i")  # the tokens again, for penalties: a list is slow to convert
         stream = prepared.sampling.stream + index * _CHOICE_STRIDE
         self._sampling = dataclasses.replace(prepared.sampling, stream=stream)
         self._reply = Reply(prepared.reply_format)
@@ -67,6 +92,11 @@ class Sequence(Ticket):
     def remaining(self) -> int:
         return self.prepared.max_tokens - self.generated
 
+    @property
+    def reusable(self) -> int:
+        """How many positions it may take from another's cache. The rest must run, for their logits."""
+        return unscored.start if (unscored := self.request.unscored) else self.length - 1
+
     def keys(self, length: int) -> Keys:
         prompt = self.request.keys
         if length <= self.prompt_length:
@@ -75,21 +105,33 @@ class Sequence(Ticket):
 
     def row(self, cache: CacheId, start: int, tokens: list[int], draws: int) -> Row:
         allowed = self.constraint.allowed() if draws and self.constraint else None
-        return Row(cache, start, tokens, draws, self.prepared.prompt, self._sampling, self.tokens, allowed)
+        if draws and self._sampling.penalised:
+            self._history.extend(self.tokens[len(self._history) :])
+        return Row(cache, start, tokens, draws, self.prepared.prompt, self._sampling, self._history, allowed)
+
+    def next_row(self, end: int, draft: list[int]) -> Row:
+        """Its row for the step that takes it to `end`."""
+        assert self.cache is not None
+        draws = 1 + len(draft) if end == self.length else 0
+        row = self.row(self.cache, self.computed, self.tokens[self.computed : end] + draft, draws)
+        if unscored := self.request.unscored:
+            row.targets = self.tokens[unscored.start + 1 : end + 1]
+        row.tentative = len(draft)
+        return row
 
     def accept(self, drawn: Drawn) -> None:
         """Take the next token, which may finish the choice."""
+        if not self.remaining:  # it was only to score its prompt
+            return self.finish("length")
         if drawn.token in self.prepared.stop_token_ids:
             return self.finish("stop")
         if not self.generated:
             self.tokens = list(self.tokens)
         self.tokens.append(drawn.token)
         self.length += 1
-        spell = self.prepared.tokenizer.token_bytes
         if self._sampling.top_logprobs is not None:
-            top = [TokenLogprob(token, spell(token), logprob) for token, logprob in drawn.top]
-            self._logprobs.append(TokenLogprob(drawn.token, spell(drawn.token), drawn.logprob, top))
-        self._reply.push(spell(drawn.token))
+            self._logprobs.append(self.request.describe(drawn))
+        self._reply.push(self.prepared.tokenizer.token_bytes(drawn.token))
         if self.constraint:
             self.constraint.advance(drawn.token)
         if self._reply.stop_str is not None or (self.constraint and self.constraint.complete):
@@ -100,13 +142,19 @@ class Sequence(Ticket):
             self.constraint = None
         return None
 
-    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, reason: FinishReason) -> None:
         self._reply.close(complete=reason == "stop")
         if reason == "length" and self._reply.stop_str is not None:
             reason = "stop"
         self.finish_reason = "tool_calls" if reason == "stop" and self._reply.tool_calls else reason
-        self._error = error
-        self.request.sequences.remove(self)
+
+    def cut_short(self, reason: FinishReason, error: str | None) -> None:
+        """Never fails, although the reply's parser may be what has just failed."""
+        try:
+            self._reply.close(complete=False)
+        except Exception:
+            logger.debug("the end of a reply could not be read", exc_info=True)
+        self.finish_reason, self._error = reason, error
 
     def has_news(self, stream_interval: int) -> bool:
         self._stream.stream_interval = stream_interval
@@ -130,14 +178,19 @@ class Sequence(Ticket):
             finish_reason=self.finish_reason,
             stop_str=reply.stop_str,
             error=self._error,
-            finished=not self.request.sequences,
+            finished=self.finish_reason is not None and self.request.sequences == [self],
             prompt_tokens=self.prompt_length,
             cached_tokens=self.request.cached_tokens or 0,
             completion_tokens=len(token_ids),
             logprobs=None if self._sampling.top_logprobs is None else self._logprobs,
             reasoning_tokens=reply.reasoning_tokens,
         )
+        if self.scored and self.finish_reason and not self.request.unscored:
+            output.prompt_logprobs = list(self.request.scores)
+            output.first_prompt_token_bytes = self.prepared.tokenizer.token_bytes(self.tokens[0])
         self._stream.mark_sent(len(token_ids))
         self._sent_text, self._sent_reasoning = len(reply.text), len(reply.reasoning)
         self._sent_calls, self._logprobs = len(reply.tool_calls), []
+        if self.finish_reason:
+            self.request.sequences.remove(self)
         return output

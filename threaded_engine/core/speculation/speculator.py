@@ -1,12 +1,15 @@
 """Chooses how many tokens to draft for each sequence in a step."""
 
 import heapq
+import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ..scheduling.sequence import Sequence
 from .drafters import Drafter, Offer
 from .step_cost import StepCost
+
+logger = logging.getLogger("threaded_engine")
 
 _LONGEST_DRAFT = 12
 _MARGIN = 1.04  # drafting must promise this much more speed, as the estimates are rough
@@ -35,15 +38,29 @@ class Speculator:
         self.drafter, self.fixed_length, self._cost = drafter, fixed_length, cost
         self._records: dict[Sequence, dict[float, _Record]] = defaultdict(lambda: defaultdict(_Record))
         self._offers: dict[Sequence, Offer] = {}
+        self._given_up: set[Sequence] = set()
 
     def propose(self, decodes: list[Sequence], spare_tokens: int) -> dict[Sequence, list[int]]:
+        """If the drafter fails, the sequences that it was asked about go on without drafts."""
+        try:
+            return self._propose(decodes, spare_tokens)
+        except Exception:
+            logger.exception("drafting failed; these requests go on without it")
+            for sequence in decodes:
+                self.forget(sequence)
+            self._given_up.update(decodes)
+            return {}
+
+    def _propose(self, decodes: list[Sequence], spare_tokens: int) -> dict[Sequence, list[int]]:
         self._offers = {}
         if spare_tokens <= 0 or not (self.fixed_length or self._could_pay(len(decodes))):
             return {}
         for sequence in decodes:
             most = min(self.fixed_length or _LONGEST_DRAFT, sequence.remaining - 1)
             # A constraint must see each token before it can say what may follow.
-            if most > 0 and not sequence.constraint and (offer := self.drafter.offer(sequence, most)):
+            if sequence.constraint or sequence.suspect_until or sequence in self._given_up:
+                continue
+            if most > 0 and (offer := self.drafter.offer(sequence, most)):
                 self._offers[sequence] = offer
         if not self._offers:
             return {}
@@ -92,6 +109,7 @@ class Speculator:
             self._records[sequence][offer.chance].add(accepted, min(drafted, accepted + 1))
 
     def forget(self, sequence: Sequence) -> None:
+        self._given_up.discard(sequence)
         self._records.pop(sequence, None)
         self._offers.pop(sequence, None)
         self.drafter.forget(sequence)

@@ -1,0 +1,39 @@
+"""Log probabilities from rows of logits. A row at a time, which stays in the processor's cache."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ...contracts.backend import Drawn
+
+_GROUP = 256
+
+
+def score(logits: mx.array, tokens: Sequence[int], alternatives: int) -> list[Drawn]:
+    """Each token's log probability under its row, and the row's likeliest tokens."""
+    mx.eval(logits := logits.astype(mx.float32))
+    rows = np.asarray(logits)
+    return [_score_row(row, token, alternatives) for row, token in zip(rows, tokens, strict=True)]
+
+
+def _score_row(logits: NDArray[np.float32], token: int, alternatives: int) -> Drawn:
+    peak = logits.max()
+    if token < 0 or not np.isfinite(peak):
+        return Drawn(-1)
+    weights = logits - peak
+    total = float(peak) + float(np.log(np.exp(weights, out=weights).sum()))
+    top = [(index, float(logits[index]) - total) for index in _likeliest(logits, alternatives)]
+    return Drawn(token, float(logits[token]) - total, top)
+
+
+def _likeliest(logits: NDArray[np.float32], count: int) -> list[int]:
+    """Of equals, the lowest id comes first."""
+    if not count:
+        return []
+    # At least `count` tokens reach the count-th highest of the groups' peaks, and few others do.
+    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), _GROUP))
+    floor = np.sort(peaks)[-count] if count <= len(peaks) else -np.inf
+    candidates = np.flatnonzero(logits >= floor)
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]].tolist()
