@@ -83,13 +83,17 @@ class LocalBackend:
         if mx.default_device() != self._device:
             self._hosts_device = mx.default_device()
             mx.set_default_device(self._device)
-        network = Network(checkpoint, native=self._native)
+        with checkpoint.state.unchanged():
+            network = Network(checkpoint, native=self._native)
         try:
             if shard:
                 shard(network)
             yield
             bits = int(quantization[1:]) if quantization else 0
-            yield from weights.materialise(network.model, network.language_model, bits, native=self._native)
+            with checkpoint.state.unchanged():
+                yield from weights.materialise(
+                    network.model, network.language_model, bits, native=self._native
+                )
             yield
             forward, traits = yield from probe(network, checkpoint.vocab_size)
         except BaseException:

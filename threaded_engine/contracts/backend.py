@@ -177,6 +177,11 @@ class Checkpoint:
     tokenizer: Any  # a fast tokenizer of transformers
     chat_template: str | Mapping[str, str] | None
     vision: bool = False
+    revision: str | None = None  # as the config pinned it
+
+    def changed(self) -> bool:
+        """Whether its files are no longer the ones that were fetched. If so, it cannot be loaded."""
+        return False
 
 
 class Backend(Protocol):

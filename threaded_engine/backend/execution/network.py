@@ -10,8 +10,8 @@ import mlx.nn as nn
 
 from ...kernels import functions, routing, slicing
 from ..loading import weights
+from ..loading.building import build_model
 from ..loading.checkpoints import MlxCheckpoint
-from ..loading.libraries import mlx_lm_utils, mlx_vlm_utils
 from ..state.batch_views import RowArrays, attend_per_row
 
 
@@ -20,11 +20,7 @@ class Network:
 
     def __init__(self, checkpoint: MlxCheckpoint, *, native: bool) -> None:
         self.native, self.vision = native, checkpoint.vision
-        self.model: nn.Module
-        if checkpoint.vision:
-            self.model = mlx_vlm_utils().load_model(checkpoint.folder, lazy=True, trust_remote_code=False)
-        else:
-            self.model, _ = mlx_lm_utils().load_model(checkpoint.folder, lazy=True, trust_remote_code=False)
+        self.model = build_model(checkpoint)
         self.language_model: nn.Module = self.model.language_model if self.vision else self.model
         self._caches = importlib.import_module(
             "mlx_vlm.models.cache" if self.vision else "mlx_lm.models.cache"

@@ -1,90 +1,108 @@
 """Finds a model's files and checks them, without reading a weight. Runs on any thread."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import functools
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...contracts.backend import Checkpoint
 from ...errors import ConfigError
 from .download import locate
-from .folder import read_headers, read_json, weight_files
-from .libraries import mlx_lm_utils, mlx_vlm_utils
+from .families import find_family, names_read
+from .folder import FolderState, read_index, read_json, read_optional_json
+from .sources import Safetensors, WeightSource
+from .translation import Translation, translate
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
-_UNSTATED_CONTEXT = 32768  # state-space models name no limit
-_CROSS_ATTENDING = ("mllama", "florence2")
+logger = logging.getLogger("threaded_engine")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class MlxCheckpoint(Checkpoint):
-    config: Mapping[str, Any] = field(default_factory=dict)  # with text_config's keys on top
-    file_bytes: int = 0
-    matrix_elements: int = 0
+    translation: Translation
+    weights: WeightSource
+    state: FolderState  # whatever reads the folder later does so under `state.unchanged()`
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """With the language model's keys on top."""
+        return self.translation.text
+
+    def changed(self) -> bool:
+        return self.state.changed()
 
 
-def fetch(model: str) -> MlxCheckpoint:
-    folder = locate(model)
-    if not (folder / "config.json").is_file():
-        raise ConfigError(f"{model} has no config.json, so it is not a model that MLX reads")
-    config = read_json(folder / "config.json")
-    shapes = read_headers(model, folder)
-    has_tower = any(word in name for name in shapes for word in ("vision", "visual", "image"))
-    vision = bool(config.get("vision_config")) and has_tower
-    _check_architecture(model, config, vision)
-    text_config = {**config, **(config.get("text_config") or config.get("llm_config") or {})}
-    generation = (
-        read_json(folder / "generation_config.json") if (folder / "generation_config.json").exists() else {}
-    )
+def fetch(model: str, revision: str | None = None) -> MlxCheckpoint:
+    folder = locate(model, revision, functools.partial(_vet, model))
+    state = FolderState(folder)
+    with state.unchanged():
+        checkpoint = _inspect(model, revision, folder, state)
+    for notice in checkpoint.translation.notices:
+        logger.warning("%s: %s", model, notice)
+    if (folder / "adapter_config.json").exists():
+        logger.warning("%s: the adapter of its adapter_config.json is not applied to its weights", model)
+    return checkpoint
+
+
+def _vet(model: str, folder: Path) -> None:
+    """Refuses what cannot run, before there are weights to tell whether its image encoder was kept."""
+    written, names = _read_config(model, folder), read_index(folder)
+    sees = _sees(written, names) if names else bool(written.get("vision_config"))
+    try:
+        _translate(model, written, sees, names)
+    except ConfigError:
+        if not written.get("vision_config"):
+            raise
+        _translate(model, written, not sees, names)
+
+
+def _inspect(model: str, revision: str | None, folder: Path, state: FolderState) -> MlxCheckpoint:
+    written = _read_config(model, folder)
+    weights = Safetensors(model, folder)
+    vision = _sees(written, weights.shapes)
+    translation = _translate(model, written, vision, weights.shapes)
+    generation = read_optional_json(folder / "generation_config.json")
     tokenizer = _load_tokenizer(model, folder)
-    end_tokens = [source.get("eos_token_id") for source in (generation, config, text_config)]
-    vocab_size = text_config.get("vocab_size") or max(
-        (shape[0] for name, shape in shapes.items() if "embed_tokens" in name), default=len(tokenizer)
+    # As written: a family's default end token need not be one of this tokenizer's.
+    sources = (generation, written, written.get("text_config") or written.get("llm_config") or {})
+    end_tokens = _flatten([*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id])
+    vocab_size = translation.text.get("vocab_size") or max(
+        (shape[0] for name, shape in weights.shapes.items() if "embed_tokens" in name), default=len(tokenizer)
     )
-    legacy_template = folder / "chat_template.json"
-    template = (
-        read_json(legacy_template).get("chat_template") if vision and legacy_template.exists() else None
-    )
+    template = read_optional_json(folder / "chat_template.json").get("chat_template") if vision else None
     return MlxCheckpoint(
         name=model,
+        revision=revision,
         folder=folder,
         vocab_size=vocab_size,
-        context_length=next(filter(None, map(text_config.get, _CONTEXT_KEYS)), _UNSTATED_CONTEXT),
+        context_length=translation.context_length,
         generation_config=generation,
-        eos_token_ids=frozenset(
-            t for t in _flatten([*end_tokens, tokenizer.eos_token_id]) if 0 <= t < vocab_size
-        ),
+        eos_token_ids=frozenset(token for token in end_tokens if 0 <= token < vocab_size),
         tokenizer=tokenizer,
         chat_template=template or tokenizer.chat_template,
         vision=vision,
-        config=text_config,
-        file_bytes=sum(path.stat().st_size for path in weight_files(folder)),
-        matrix_elements=sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1),
+        translation=translation,
+        weights=weights,
+        state=state,
     )
 
 
-def _check_architecture(model: str, config: dict[str, Any], vision: bool) -> None:
-    kind = config.get("model_type")
-    text_config = config.get("text_config") or {}
-    crosses = any(
-        part.get("is_encoder_decoder") or part.get("cross_attention_layers") for part in (config, text_config)
-    )
-    if kind in _CROSS_ATTENDING or crosses:
-        raise ConfigError(
-            f"{model} is a {kind} model, whose inputs go through cross-attention: not supported"
-        )
-    if kind == "paligemma":
-        raise ConfigError(
-            f"{model} is a paligemma model, which attends both ways over its prompt: not supported"
-        )
-    if config.get("model_file"):
-        raise ConfigError(f"{model} needs its own code ({config['model_file']}), which the engine never runs")
-    try:
-        mlx_vlm_utils().get_model_and_args(config) if vision else mlx_lm_utils()._get_classes(config)
-    except (ValueError, KeyError, ImportError, SystemExit):  # olmo's module exits without its dependency
-        library = "mlx-vlm" if vision else "mlx-lm"
-        raise ConfigError(f"{model} has the model_type {kind!r}, which {library} cannot run here") from None
+def _read_config(model: str, folder: Path) -> dict[str, Any]:
+    if (folder / "config.json").is_file():
+        return read_json(folder / "config.json")
+    if (folder / "adapter_config.json").exists():
+        raise ConfigError(f"{model} has an adapter_config.json and no config.json: it is not a whole model")
+    raise ConfigError(f"{model} has no config.json, so it is not a model that MLX reads")
+
+
+def _sees(config: Mapping[str, Any], weight_names: Collection[str]) -> bool:
+    has_tower = any(word in name for name in weight_names for word in ("vision", "visual", "image"))
+    return bool(config.get("vision_config")) and has_tower
+
+
+def _translate(model: str, written: Mapping[str, Any], vision: bool, weights: Collection[str]) -> Translation:
+    return translate(model, written, names_read(find_family(model, written, vision)), weights)
 
 
 def _load_tokenizer(model: str, folder: Path) -> Any:

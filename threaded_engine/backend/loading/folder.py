@@ -1,48 +1,110 @@
-"""The files in a model's folder."""
+"""The files in a model's folder, and whether they are still the ones that were read."""
 
+import contextlib
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...errors import ConfigError
 
+INDEX = "model.safetensors.index.json"
+
+# Not every file: a host may keep its own, such as the engine's config, beside the model's.
+_DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "adapter_config.json",
+    INDEX,
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*_tokens*.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*processor_config.json",
+)
+
+
+class FolderState:
+    """A folder's files as they are now. Take it before reading any of them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stamps = self._stamp()
+
+    def changed(self) -> bool:
+        try:
+            return self._stamp() != self._stamps
+        except (OSError, ConfigError):
+            return True
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """What is read inside belongs to this state. A change also explains any error in reading."""
+        self._check()
+        try:
+            yield
+        except Exception:
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        if self.changed():
+            raise ConfigError(
+                f"the model in {self._folder} cannot be read: its files have changed; reload to take them"
+            )
+
+    def _stamp(self) -> dict[Path, tuple[int, ...]]:
+        paths = [path for pattern in _DESCRIPTIONS for path in self._folder.glob(pattern)]
+        found = {path: path.stat() for path in paths + weight_files(self._folder) if path.exists()}
+        # The change time, since a copy can keep the size and the modification time, and reuse the inode.
+        return {path: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found.items()}
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each weight, or nothing if there is no index."""
+    index = read_optional_json(folder / INDEX).get("weight_map", {})
+    if not isinstance(index, dict) or not all(map(_is_inside, index.values())):
+        raise ConfigError(
+            f"the weight_map of {folder / INDEX} must name a file in that folder for each weight"
+        )
+    return index
+
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
-
-
-def missing_shards(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    listed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
-    present = {path.name for path in weight_files(folder)}
+    """The files that the index lists, even if some are missing."""
+    listed = [folder / name for name in sorted(set(read_index(folder).values()))]
     # Converted models often carry the index of the model that they were made from.
-    return sorted(listed - present) if listed & present else []
-
-
-def read_headers(model: str, folder: Path) -> dict[str, list[int]]:
-    from safetensors import SafetensorError, safe_open
-
-    if not weight_files(folder):
-        raise ConfigError(f"{model} has no .safetensors weights; convert it with mlx_lm.convert")
-    if missing := missing_shards(folder):
-        raise ConfigError(f"{model} lacks the weights file {missing[0]}")
-    shapes: dict[str, list[int]] = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "numpy") as file:
-                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(
-                f"the weights file {path} is truncated or corrupt ({error}); fetch it again"
-            ) from None
-    return shapes
+    if any(path.exists() for path in listed):
+        return listed
+    return _whole_models(folder.glob("model*.safetensors")) or _whole_models(folder.glob("*.safetensors"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        value = json.loads(path.read_bytes(), object_hook=_untag_float)
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
     if not isinstance(value, dict):
         raise ConfigError(f"{path} must hold a JSON object")
     return value
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _untag_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _is_inside(name: object) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _whole_models(paths: Iterable[Path]) -> list[Path]:
+    return sorted(path for path in paths if not path.name.startswith(("adapter", ".")))

@@ -24,7 +24,8 @@ _ABOUT_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_ty
 class MlxImageProcessor:
     def __init__(self, checkpoint: MlxCheckpoint, settings: Mapping[str, Any]) -> None:
         load = mlx_vlm_utils().load_processor
-        self._processor = load(checkpoint.folder, add_detokenizer=False, trust_remote_code=False)
+        with checkpoint.state.unchanged():
+            self._processor = load(checkpoint.folder, add_detokenizer=False, trust_remote_code=False)
         if not hasattr(self._processor, "image_processor"):
             raise ConfigError(f"{checkpoint.name} has no image processor that mlx-vlm can load")
         _apply(self._processor.image_processor, settings)

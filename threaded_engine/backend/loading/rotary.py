@@ -1,0 +1,100 @@
+"""Gives a built model the rope that its config asks for, where its class leaves part of that out."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
+
+from ...errors import ConfigError
+from .checkpoints import MlxCheckpoint
+from .translation.rope import UNSCALED, Rope
+
+_SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
+
+
+def complete_ropes(language_model: nn.Module, checkpoint: MlxCheckpoint) -> None:
+    ropes = checkpoint.translation.ropes
+    for layer_type, rope in ropes.items():
+        if rope["rope_type"] in UNSCALED or (rope.get("factor") == 1 and rope["rope_type"] == "linear"):
+            continue
+        found = [module for module in language_model.modules() if _is_rotary(module)]
+        if found and all(map(_is_plain, found)) and not layer_type and rope["rope_type"] in _SCALINGS:
+            _scale_plain_ropes(language_model, rope, checkpoint.config)
+        if rope["rope_type"] == "yarn":
+            for module in filter(_is_rotary, language_model.modules()):
+                _set_yarn(module, rope, rope.get("rope_theta") or checkpoint.config["rope_theta"])
+        found = [module for module in language_model.modules() if _is_rotary(module)]
+        if found and all(map(_is_plain, found)):
+            raise ConfigError(
+                f"{checkpoint.name} has a rope of type {rope['rope_type']!r} in config.json, which MLX's "
+                f"{checkpoint.config['model_type']} cannot honour"
+            )
+
+
+def _is_rotary(module: nn.Module) -> bool:
+    return any(word in type(module).__name__.lower() for word in ("rope", "rotary"))
+
+
+def _is_plain(module: nn.Module) -> bool:
+    if type(module) is nn.RoPE:
+        return module.scale == 1
+    if "_inv_freq" in module and hasattr(module, "base"):
+        plain = module.base ** -np.linspace(0, 1, module._inv_freq.size, endpoint=False)
+        return np.allclose(module._inv_freq, plain, rtol=1e-4, atol=0)
+    return False
+
+
+def _scale_plain_ropes(language_model: nn.Module, rope: Rope, config: Mapping[str, Any]) -> None:
+    create = importlib.import_module("mlx_lm.models.rope_utils").initialize_rope
+    length = config.get("max_position_embeddings")
+
+    def scaled(module: nn.Module) -> nn.Module:
+        if type(module) is not nn.RoPE:
+            return module
+        return create(module.dims, module.base, module.traditional, dict(rope), length)
+
+    language_model.update_modules(
+        tree_map(scaled, language_model.leaf_modules(), is_leaf=nn.Module.is_module)
+    )
+
+
+def _set_yarn(module: nn.Module, rope: Rope, base: float) -> None:
+    """MLX's YaRN knows neither `truncate` nor `attention_factor`, and its multimodal ropes no YaRN."""
+    if "_freqs" in module and hasattr(module, "mscale"):
+        module._freqs = 1 / _yarn_frequencies(rope, base, module._freqs.size)
+        module.mscale = _yarn_gain(rope)
+    elif "_inv_freq" in module and hasattr(module, "fused_apply"):
+        module._inv_freq = _yarn_frequencies(rope, base, module._inv_freq.size)
+        module.attention_scaling = _yarn_gain(rope)
+        module.fused_apply = False  # that kernel applies no gain
+
+
+def _yarn_frequencies(rope: Rope, base: float, pairs: int) -> mx.array:
+    """Pairs that turn often within the original context stay, and slow ones are stretched."""
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(rope["original_max_position_embeddings"] / (times * math.tau), base)
+
+    first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+    frequencies = base ** (-np.arange(pairs) / pairs) * (1 - stretched + stretched / rope["factor"])
+    return mx.array(frequencies.astype(np.float32))
+
+
+def _yarn_gain(rope: Rope) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+    if "attention_factor" in rope:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)

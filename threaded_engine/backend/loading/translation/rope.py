@@ -1,0 +1,85 @@
+"""Rotary positions. transformers 5 writes `rope_parameters`, for all layers or by type of layer; publishers
+and transformers 4 write `rope_theta`, `rope_scaling` and a few more. MLX's classes read either."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from .unread import Unsupported
+
+Rope: TypeAlias = Mapping[str, Any]  # as in rope_parameters
+
+UNSCALED = ("default", "mrope")
+
+_FLAT_NAMES = {
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
+}
+
+
+def merge_spellings(text: dict[str, Any]) -> None:
+    """Model cards say to add `rope_scaling` for a long context. Beside `rope_parameters`, it would
+    make transformers forget the base."""
+    parameters = text.get("rope_parameters")
+    if parameters and (scaling := text.pop("rope_scaling", None)):
+        scaled = parameters.get("full_attention", parameters)
+        scaled |= scaling | {"rope_type": _kind(scaling)}
+        if "type" in scaled:
+            scaled["type"] = scaled["rope_type"]
+
+
+def read(text: Mapping[str, Any], standard: Mapping[str, Any]) -> dict[str, Rope]:
+    """By the type of layer, or under "" for all."""
+    parameters = standard.get("rope_parameters") or text.get("rope_parameters") or text.get("rope_scaling")
+    if not isinstance(parameters, dict):
+        return {}
+    by_type = {name: rope for name, rope in parameters.items() if isinstance(rope, dict)}
+    ropes: dict[str, Rope] = {}
+    for name, rope in (by_type or {"": parameters}).items():
+        given = {key: value for key, value in rope.items() if value is not None}
+        kind = _kind(rope)
+        if kind == "yarn":
+            length = text.get("max_position_embeddings") or standard.get("max_position_embeddings")
+            original = given.setdefault("original_max_position_embeddings", length)
+            if not original:
+                raise Unsupported("YaRN without original_max_position_embeddings")
+            given.setdefault("factor", (length or original) / original)
+        ropes[name] = given | {"rope_type": kind, "type": kind}
+    return ropes
+
+
+def write(text: dict[str, Any], ropes: Mapping[str, Rope]) -> None:
+    """In both spellings. A config in the older one keeps what its publisher wrote."""
+    if not ropes:
+        return
+    flat = _flat_spelling(ropes)
+    text |= flat if text.get("rope_parameters") else {key: flat[key] for key in flat.keys() - text.keys()}
+    text["rope_parameters"] = copy.deepcopy(ropes.get("", ropes))
+
+
+def reach(ropes: Mapping[str, Rope]) -> int:
+    """The context that YaRN gives, which a config with a factor added to it does not state."""
+    yarns = [rope for rope in ropes.values() if rope["rope_type"] == "yarn"]
+    return max((int(rope["factor"] * rope["original_max_position_embeddings"]) for rope in yarns), default=0)
+
+
+def notices(ropes: Mapping[str, Rope]) -> list[str]:
+    if any(rope.get("short_factor") != rope.get("long_factor") for rope in ropes.values()):
+        return ["its rope takes long_factor at every length, where transformers starts with short_factor"]
+    return []
+
+
+def _flat_spelling(ropes: Mapping[str, Rope]) -> dict[str, Any]:
+    rope = ropes.get("") or ropes.get("full_attention") or next(iter(ropes.values()))
+    flat = {name: rope[key] for key, names in _FLAT_NAMES.items() if key in rope for name in names}
+    scaling = {key: copy.deepcopy(value) for key, value in rope.items() if key not in _FLAT_NAMES}
+    flat["rope_scaling"] = None if scaling == {"rope_type": "default", "type": "default"} else scaling
+    if "rope_theta" in (local := ropes.get("sliding_attention", {})):
+        flat["rope_local_base_freq"] = local["rope_theta"]
+    if "" not in ropes:  # at the top it would count for every type of layer
+        flat.pop("partial_rotary_factor", None)
+    return flat
+
+
+def _kind(rope: Rope) -> str:
+    return rope.get("rope_type") or rope.get("type") or "default"

@@ -1,0 +1,36 @@
+"""A language model's settings as transformers understands them: the meaning of a config.json."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Standard:
+    """Empty for a family that transformers does not know."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)  # defaults filled in, under all their names
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # from another name to the one that it saves
+
+
+def standardise(config: Mapping[str, Any]) -> Standard:
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    if config["model_type"] not in CONFIG_MAPPING:
+        return Standard()
+    try:
+        whole = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+        text = whole.get_text_config()
+        saved, defaults = text.to_dict(), type(text)().to_dict()
+    except Exception:  # noqa: BLE001 - transformers validates config.json, in ways that MLX does not need
+        return Standard()
+    general = PreTrainedConfig().to_dict()
+    values = {key: value for key, value in saved.items() if key not in general}
+    aliases = {alias: key for alias, key in text.attribute_map.items() if key in values}
+    return Standard(
+        values | {alias: values[key] for alias, key in aliases.items()},
+        {key: value for key, value in defaults.items() if key not in general},
+        aliases,
+    )
