@@ -1,5 +1,6 @@
 """An embeddable, thread-safe, hot-reloading LLM engine on MLX."""
 
+from . import backend as _backend  # noqa: F401 - it must see a fork that comes before the first engine
 from .api.async_engine import AsyncEngine
 from .api.collector import RequestOutputCollector
 from .api.engine import Engine

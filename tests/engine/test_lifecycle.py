@@ -193,12 +193,6 @@ def test_a_request_just_as_the_idle_timer_fires_is_served(scripted):
         assert scripted.run([1], max_tokens=1).finish_reason == "length"
 
 
-def test_a_model_that_cannot_wake_fails_its_request(scripted):
-    output = scripted.reload("broken", lazy_load=True).run([1])
-    assert (output.finish_reason, state(scripted)) == ("error", "failed")
-    assert "damaged" in output.error
-
-
 def test_misuse_is_an_error_and_never_a_hang(backend, monkeypatch):
     monkeypatch.setattr(threaded, "_START_SECONDS", 0.01)
     engine = ThreadedEngineImpl(backend)

@@ -55,6 +55,7 @@ class AsyncEngine:
     def _open(self) -> None:
         self._opened = opened = Session(self._device, self._trace_recorder)
         weakref.finalize(self, opened.stop).atexit = False
+        opened.engine.start()
         if self._closed:
             opened.close()
         opened.engine.reload(self._first.asjson())
@@ -90,15 +91,18 @@ class AsyncEngine:
 
         def add() -> None:
             requests.extend(session.to_requests(prompts, generation))
-            opened.add(requests, collector.put)
-            if left.is_set():  # cancelled while this thread was tokenising
-                opened.abort(requests)
+            try:
+                opened.add(requests, collector.put)
+            finally:
+                if left.is_set():  # cancelled while this thread was tokenising
+                    opened.leave(requests)
 
         try:
-            await asyncio.to_thread(add)
+            await _in_thread(add)
             yield None
             unfinished = {request.request_id: index for index, request in enumerate(requests)}
             while unfinished:
+                opened.birthplace.require()
                 output = session.raise_if_failed(await collector.get())
                 index = (
                     unfinished.pop(output.request_id) if output.finished else unfinished[output.request_id]
@@ -106,13 +110,13 @@ class AsyncEngine:
                 yield index, output
         finally:
             left.set()
-            opened.abort(requests)
+            opened.leave(requests)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await asyncio.to_thread(lambda: self._session.engine.tokenize(session.to_request(prompt, {})))
+        return await _in_thread(lambda: self._session.engine.tokenize(session.to_request(prompt, {})))
 
     async def reload(self, config: ConfigSource) -> None:
-        await asyncio.wrap_future(_on_new_thread(lambda: self._session.reload(config)))
+        await _in_thread(lambda: self._session.reload(config))
 
     async def watch(
         self, path: str | os.PathLike[str], on_result: OnResult | None = None
@@ -131,10 +135,10 @@ class AsyncEngine:
         return await asyncio.to_thread(self._session.watch, path, forward)
 
     async def unload(self) -> None:
-        await asyncio.wrap_future(_on_new_thread(self._session.engine.unload))
+        await _in_thread(self._session.engine.unload)
 
     async def reset(self) -> None:
-        await asyncio.wrap_future(_on_new_thread(self._session.engine.reset))
+        await _in_thread(self._session.engine.reset)
 
     async def metrics(self) -> dict[str, Any]:
         if self._opened is None:
@@ -150,7 +154,7 @@ class AsyncEngine:
     async def close(self) -> None:
         self._closed = True
         if self._opened:
-            await asyncio.wrap_future(_on_new_thread(self._opened.close))
+            await _in_thread(self._opened.close)
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as on_failure:
@@ -163,9 +167,13 @@ class AsyncEngine:
         await self.close()
 
 
+async def _in_thread(call: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_on_new_thread(call))
+
+
 def _on_new_thread(call: Callable[[], T]) -> Future[T]:
-    """For calls that may wait out a download: on the loop's executor they would hold up its other
-    work, and the end of `asyncio.run`."""
+    """For calls that may wait out a download or a large grammar: on the loop's executor, with its few
+    threads, they would hold up other requests, the host's own work, and the end of `asyncio.run`."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from ..config.engine import EngineConfig
 from ..contracts.output import RequestOutput, Unread
 from ..contracts.request import Request
+from ..contracts.signals import Bell
 from ..contracts.trace import EventTraceRecorder
 from . import session
 from .session import ConfigSource, OnResult, Prompt, Session
@@ -32,8 +33,9 @@ class Engine:
     ) -> None:
         first = session.to_config(config, settings)
         self._session = Session(device, trace_recorder)
-        weakref.finalize(self, self._session.stop).atexit = False
         try:
+            weakref.finalize(self, self._session.stop).atexit = False
+            self._session.engine.start()
             self._session.engine.reload(first.asjson())
         except BaseException:
             self.close()
@@ -56,25 +58,26 @@ class Engine:
         return self._outputs([session.to_request(prompt, generation)])
 
     def _outputs(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        unread, arrived = Unread(), threading.Condition()
+        unread, lock, bell = Unread(), threading.RLock(), Bell()
 
         def put(output: RequestOutput) -> None:
-            with arrived:
+            with lock:
+                bell.ring()
                 unread.put(output)
-                arrived.notify()
 
         try:
             self._session.add(requests, put)
             unfinished = len(requests)
             while unfinished:
-                with arrived:
-                    arrived.wait_for(lambda: unread)
+                self._session.birthplace.require()
+                bell.wait()
+                with lock:
                     outputs = unread.take_all()
                 for output in outputs:
                     unfinished -= output.finished
                     yield session.raise_if_failed(output)
         finally:
-            self._session.abort(requests)
+            self._session.leave(requests)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self._session.engine.tokenize(session.to_request(prompt, {}))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from ..config import rules
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
+from ..contracts.forks import Birthplace
 from ..contracts.output import RequestOutput, merge
 from ..contracts.request import ChatData, Data, Request, TextData
 from ..contracts.trace import EventTraceRecorder
@@ -91,33 +92,25 @@ class Session:
     def __init__(self, device: str, trace_recorder: EventTraceRecorder | None) -> None:
         self._sinks: dict[str, Sink] = {}
         self._watchers: list[FileWatcher] = []
-        self.engine = ThreadedEngine.create()
+        self.birthplace, self.engine = Birthplace(), ThreadedEngine.create()
         self.engine.init(device, self._route, trace_recorder)
-        self.engine.start()
 
     def _route(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
-            sink = self._sinks.pop(output.request_id) if output.finished else self._sinks[output.request_id]
-            sink(output)
+            if sink := self._sinks.get(output.request_id):  # none once its reader has left
+                sink(output)
 
     def add(self, requests: list[Request], sink: Sink) -> None:
-        """All of the requests, or none."""
-        try:
-            for request in requests:
-                self._sinks[request.request_id] = sink
-                try:
-                    self.engine.add_request(request)
-                except RequestError:
-                    del self._sinks[request.request_id]
-                    raise
-        except BaseException:
-            self.abort(requests)
-            raise
-
-    def abort(self, requests: list[Request]) -> None:
+        """Call `leave` afterwards, also if this raises: some of the requests may be open."""
         for request in requests:
-            if request.request_id in self._sinks:
-                self.engine.abort_request(request.request_id)
+            self._sinks[request.request_id] = sink
+            self.engine.add_request(request)
+
+    def leave(self, requests: list[Request]) -> None:
+        """Stop listening, and abort what is still open."""
+        for request in requests:
+            self.engine.abort_request(request.request_id)
+            self._sinks.pop(request.request_id, None)
 
     def reload(self, config: ConfigSource) -> None:
         self.engine.reload(to_config(config, {}).asjson())
@@ -136,12 +129,13 @@ class Session:
             if on_result:
                 on_result(failure)
 
+        self.birthplace.require()
         self._watchers.append(watcher := FileWatcher(path, reload_file))
         return watcher.stop
 
     def stop(self) -> None:
         """Begin to close, without waiting."""
-        for watcher in self._watchers:
+        for watcher in self._watchers if self.birthplace.is_here else ():
             watcher.stop()
         self.engine.exit_background_loop()
 

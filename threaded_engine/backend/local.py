@@ -11,7 +11,7 @@ from ..contracts.backend import Checkpoint, ImageProcessor, Runner, Sliced, Tool
 from ..contracts.debug import call_debug_func
 from ..errors import ConfigError
 from ..kernels import extension
-from . import system
+from . import streams, system
 from .execution.network import Network
 from .execution.probe import probe
 from .execution.runner import MlxRunner, assert_owner
@@ -21,7 +21,7 @@ from .vision.image_processor import MlxImageProcessor
 
 
 class LocalBackend:
-    """See protocol.Backend."""
+    """See contracts.backend.Backend."""
 
     def __init__(self) -> None:
         self.kernels = "stock"
@@ -65,6 +65,7 @@ class LocalBackend:
 
     def claim(self, on_lost: Callable[[str], None]) -> None:
         self._owner = threading.current_thread()
+        streams.adopt()
 
     def follow(self) -> None:
         raise AssertionError("a process on its own has no rank to follow")
@@ -116,7 +117,7 @@ class LocalBackend:
     def release_memory(self) -> None:
         assert_owner(self._owner)
         mx.synchronize()  # the stream's thread lets go of a step's arrays just after the step
-        mx.clear_cache()
+        streams.clear_cache()
         if self._native:
             extension().free_large_buffers()
         system.return_freed_memory()

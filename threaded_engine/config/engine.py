@@ -17,6 +17,8 @@ from .rules import ANYTHING, FLAG, OBJECT, TEXT, InvalidValue, Rule, choice, int
 
 logger = logging.getLogger("threaded_engine")
 
+MAX_WAITING_BYTES = 512 << 20  # the default
+
 _NO_EFFECT = "MLC-LLM's; accepted, with no effect."
 _NOT_BUILT = "MLC-LLM's; accepted only at its default."
 
@@ -80,6 +82,9 @@ class EngineConfig:
         number(0, 1, above=True), "The share of the device's memory for weights and KV."
     )
     max_waiting_requests: int | None = setting(integer(0), "Requests past this many waiting are refused.")
+    max_waiting_bytes: int | None = setting(
+        integer(1), "Requests are refused while those that wait for a first token hold this much memory."
+    )
 
     prefill_chunk_size: int | None = setting(integer(1), "The token budget of a step.")
     prefill_mode: str | None = setting(

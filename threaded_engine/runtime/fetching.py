@@ -1,4 +1,4 @@
-"""The part of a reload that needs no weights, and so runs on the caller's thread."""
+"""The part of a reload that needs no weights, and so runs off the owner thread."""
 
 from ..config.engine import EngineConfig, draft_model
 from ..config.settings import check_fits
@@ -14,7 +14,7 @@ def fetch_config(backend: Backend, config: EngineConfig, serving: FetchedConfig 
         return _fetch(backend, config, serving)
     except EngineError:
         raise
-    except Exception as error:  # a model's files can make its libraries raise anything
+    except BaseException as error:  # a model's files can make its libraries raise anything, or exit
         raise ConfigError(f"cannot use {config.model}: {describe(error)}") from error
 
 

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ..contracts.backend import Sliced
+from ..config.engine import EngineConfig
+from ..contracts.signals import Bell, Reply
 from ..core.models.core import Status
 from ..core.models.served_model import ServedModel
 from ..errors import EngineError
@@ -29,15 +29,16 @@ class Call:
     """Runs before the next step."""
 
     run: Callable[[], Any]
-    done: Future[Any] = field(default_factory=Future)
+    reply: Reply = field(default_factory=Reply)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Change:
-    """Runs in slices between steps, after the changes before it."""
+    """A reload, or without a config an unload. Runs between steps, after the changes before it."""
 
-    slices: Sliced[None]
-    done: Future[Any] = field(default_factory=Future)
+    config: EngineConfig | None
+    reply: Reply = field(default_factory=Reply)
+    withdrawn: bool = False  # nobody waits for it any more
 
 
 Message: TypeAlias = Add | Abort | Call | Change
@@ -45,7 +46,8 @@ Message: TypeAlias = Add | Abort | Call | Change
 
 class Mailbox:
     def __init__(self, lock: threading.RLock) -> None:
-        self.lock = threading.Condition(lock)  # hold it to make a check of `status` and a `put` one step
+        self._lock = lock
+        self.bell = Bell()  # wakes the owner thread
         self.status = Status()
         self.closed: str | None = None  # why
         self._messages: list[Message] = []
@@ -55,28 +57,27 @@ class Mailbox:
         return sum(isinstance(message, Add) for message in list(self._messages))
 
     def put(self, message: Message) -> None:
-        with self.lock:
+        with self._lock:
             if self.closed:
                 raise EngineError(self.closed)
+            self.bell.ring()
             self._messages.append(message)
-            self.lock.notify()
 
-    def take(self, timeout: float | None) -> tuple[list[Message], bool]:
-        """Wait for messages. The flag says that no more will come."""
-        with self.lock:
-            if timeout != 0 and not self._messages and not self.closed:
-                self.lock.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+    def take(self) -> tuple[list[Message], bool]:
+        """The flag says that no more will come."""
+        with self._lock:
             messages, self._messages = self._messages, []
             return messages, self.closed is not None
 
     def publish(self, status: Status) -> None:
-        with self.lock:
+        with self._lock:
             if not self.closed:
                 self.status = status
 
     def close(self, *, failure: str | None = None) -> None:
-        with self.lock:
+        why = f"the engine has failed: {failure}" if failure else "the engine has exited"
+        status = Status("failed", failure=failure) if failure else Status()
+        with self._lock:
             if not self.closed:
-                self.closed = f"the engine has failed: {failure}" if failure else "the engine has exited"
-                self.status = Status("failed", failure=failure) if failure else Status()
-                self.lock.notify()
+                self.bell.ring()
+                self.closed, self.status = why, status

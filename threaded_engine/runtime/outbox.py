@@ -2,9 +2,11 @@
 
 import dataclasses
 import threading
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ..contracts.output import FinishReason, RequestOutput, RequestStreamCallback, Unread
+from ..contracts.signals import Bell
 from ..errors import RequestError
 from ..text.frontend import Prepared
 
@@ -13,18 +15,25 @@ from ..text.frontend import Prepared
 class _Promise:
     """An accepted request that is still owed its `finished` output."""
 
-    blank: RequestOutput
-    choices: int
+    prepared: Prepared
+    held_bytes: Mapping[Hashable, int]
     latest: dict[int, RequestOutput] = field(default_factory=dict)
+
+    def latest_of(self, index: int) -> RequestOutput:
+        prepared = self.prepared
+        return self.latest.get(index) or RequestOutput(
+            prepared.request_id, index, prepared.model, prompt_tokens=len(prepared.prompt.token_ids)
+        )
 
 
 class Outbox:
     def __init__(self, lock: threading.RLock) -> None:
-        self._changed = threading.Condition(lock)
+        self._lock, self._bell = lock, Bell()
         self._callback: RequestStreamCallback | None = None
         self._unread = Unread()
         self._owed: dict[str, _Promise] = {}
-        self._open_ids: set[str] = set()  # until the `finished` output is handed to the callback
+        self._waiting_bytes: dict[str, int] = {}  # of requests that have had no output yet
+        self._ending: set[str] = set()  # their `finished` outputs have not reached the callback
         self._closed = False
 
     @property
@@ -34,54 +43,65 @@ class Outbox:
     def is_owed(self, request_id: str) -> bool:
         return request_id in self._owed
 
-    def set_callback(self, callback: RequestStreamCallback | None) -> None:
-        with self._changed:
-            self._callback = callback
-            self._changed.notify()
+    def has_promised(self, prepared: Prepared) -> bool:
+        promise = self._owed.get(prepared.request_id)
+        return promise is not None and promise.prepared is prepared
 
-    def promise(self, prepared: Prepared) -> None:
-        request_id = prepared.request_id
-        blank = RequestOutput(request_id, model=prepared.model, prompt_tokens=len(prepared.prompt.token_ids))
-        with self._changed:
-            if request_id in self._open_ids:
+    def waiting_requests_hold(self, count: int) -> bool:
+        """Whether the requests that have had no output yet hold this many bytes."""
+        with self._lock:
+            if sum(self._waiting_bytes.values()) < count:  # quick, but counts a shared image many times
+                return False
+            waiting = [promise for promise in list(self._owed.values()) if not promise.latest]
+        return sum(dict(part for promise in waiting for part in promise.held_bytes.items()).values()) >= count
+
+    def set_callback(self, callback: RequestStreamCallback | None) -> None:
+        with self._lock:
+            self._bell.ring()
+            self._callback = callback
+
+    def promise(self, prepared: Prepared, held_bytes: Mapping[Hashable, int]) -> None:
+        """The one step that accepts a request, which an interrupt cannot leave half taken."""
+        request_id, promise, size = prepared.request_id, _Promise(prepared, held_bytes), sum(held_bytes.values())
+        with self._lock:
+            if request_id in self._owed or request_id in self._ending:
                 raise RequestError(
                     f"the request id {request_id!r} is still open; wait for its end, or use another"
                 )
-            self._open_ids.add(request_id)
-            self._owed[request_id] = _Promise(blank, prepared.choices)
+            self._owed[request_id], self._waiting_bytes[request_id] = promise, size
 
     def put(self, outputs: list[RequestOutput]) -> None:
-        with self._changed:
+        with self._lock:
+            self._bell.ring()
             for output in outputs:
                 if promise := self._owed.get(output.request_id):
                     promise.latest[output.index] = output
+                    self._waiting_bytes.pop(output.request_id, None)
                     self._unread.put(output)
                     if output.finished:
+                        self._ending.add(output.request_id)
                         del self._owed[output.request_id]
-            self._changed.notify()
 
     def take(self) -> tuple[RequestStreamCallback, list[RequestOutput]] | None:
         """Wait for outputs and a callback to give them to. None once closed and empty."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or (self._unread and self._callback is not None))
-            if not self._unread or self._callback is None:
-                return None
-            outputs = self._unread.take_all()
-            self._open_ids.difference_update(output.request_id for output in outputs if output.finished)
-            return self._callback, outputs
+        while True:
+            with self._lock:
+                if self._unread and self._callback is not None:
+                    self._ending.clear()
+                    return self._callback, self._unread.take_all()
+                if self._closed:
+                    return None
+            self._bell.wait()
 
     def close(self, reason: FinishReason, error: str | None = None) -> None:
         """End whatever the owner thread left unfinished."""
-        with self._changed:
+        with self._lock:
+            self._bell.ring()
             for promise in list(self._owed.values()):
-                latest = [
-                    promise.latest.get(index) or dataclasses.replace(promise.blank, index=index)
-                    for index in range(promise.choices)
-                ]
+                latest = map(promise.latest_of, range(promise.prepared.choices))
                 unended = [output for output in latest if not output.finish_reason]
                 self.put([_ending(output, reason, error, output is unended[-1]) for output in unended])
             self._closed = True
-            self._changed.notify()
 
 
 def _ending(latest: RequestOutput, reason: FinishReason, error: str | None, finished: bool) -> RequestOutput:

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-from collections import deque
-from concurrent.futures import Future, InvalidStateError
-from typing import Any
 
 from ..contracts.backend import Backend
+from ..contracts.signals import Reply
 from ..core.models.core import Core
 from ..errors import EngineError, describe
+from .changes import Changes
 from .mailbox import Abort, Add, Call, Change, Mailbox, Message
 from .outbox import Outbox
 
@@ -18,8 +17,8 @@ logger = logging.getLogger("threaded_engine")
 class Owner:
     def __init__(self, backend: Backend, core: Core, mailbox: Mailbox, outbox: Outbox) -> None:
         self._backend, self._core, self._mailbox, self._outbox = backend, core, mailbox, outbox
-        self._changes: deque[Change] = deque()
-        self._unanswered: set[Future[Any]] = set()
+        self.changes = Changes(backend, core, mailbox)
+        self._unanswered: list[Reply] = []  # of the commands that were last taken from the mailbox
         self.lost = False  # the thread is stuck for good, and nobody should wait for it
 
     def run(self) -> None:
@@ -38,19 +37,16 @@ class Owner:
             self._shut_down()
 
     def _serve(self) -> None:
-        while True:
-            messages, last = self._mailbox.take(self._patience())
-            self._receive(messages, obey=not last)
-            del messages  # they would keep their prompts alive while the engine idles
-            if last:
-                return
-            if self._changes:
-                self._advance_change()
+        while self._receive():
+            if self.changes.busy:
+                self.changes.advance()
             self._core.step()
+            if (patience := self._patience()) != 0:
+                self._mailbox.bell.wait(patience)
 
     def _patience(self) -> float | None:
         """How long the loop may sleep; None is until a message comes."""
-        if self._changes:
+        if self.changes.busy:
             return 0
         until_sleep = self._core.rest()
         if self._core.busy:
@@ -59,40 +55,29 @@ class Owner:
             (wait for wait in (until_sleep, self._backend.heartbeat()) if wait is not None), default=None
         )
 
-    def _receive(self, messages: list[Message], *, obey: bool) -> None:
-        self._unanswered.update(message.done for message in messages if isinstance(message, Call | Change))
+    def _receive(self) -> bool:
+        """Returns False once the mailbox has closed."""
+        messages, last = self._mailbox.take()
+        self._unanswered = _replies(messages)
         for message in messages:
             match message:
-                case Add(model, prepared):
+                case Add(model, prepared) if self._outbox.has_promised(prepared):
                     self._core.add(model, prepared)
                 case Abort(request_id):
                     self._core.abort(request_id)
-                case Change() if obey:
-                    self._changes.append(message)
-                case Call(run, done) if obey:
+                case Change() if not last:
+                    self.changes.add(message)
+                case Call(run, reply) if not last:
                     try:
-                        self._answer(done, run())
+                        reply.give(run())
                     except Exception as error:  # noqa: BLE001 - raised again in the caller
-                        self._answer(done, error=error)
-
-    def _advance_change(self) -> None:
-        try:
-            next(self._changes[0].slices)
-        except StopIteration:
-            self._answer(self._changes.popleft().done)
-        except EngineError as error:
-            self._answer(self._changes.popleft().done, error=error.with_traceback(None))
-
-    def _answer(self, done: Future[Any], result: Any = None, error: Exception | None = None) -> None:
-        self._unanswered.discard(done)
-        with contextlib.suppress(InvalidStateError):  # a watchdog has answered already
-            done.set_exception(error) if error else done.set_result(result)
+                        reply.give(error=error)
+        return not last
 
     def _refuse_commands(self) -> None:
-        messages, _ = self._mailbox.take(0)
-        late = [message.done for message in messages if isinstance(message, Call | Change)]
-        for done in [*self._unanswered.copy(), *late]:
-            self._answer(done, error=EngineError(self._mailbox.closed))
+        late, _ = self._mailbox.take()
+        for reply in [*self._unanswered, *_replies([*self.changes.pending, *late])]:
+            reply.give(error=EngineError(self._mailbox.closed))
 
     def _fail(self, problem: str) -> None:
         self._mailbox.close(failure=problem)
@@ -111,5 +96,8 @@ class Owner:
             steps.callback(self._refuse_commands)
             steps.callback(self._backend.close)
             steps.callback(self._core.close)
-            while self._changes:
-                steps.callback(self._changes.pop().slices.close)
+            steps.callback(self.changes.close)
+
+
+def _replies(messages: list[Message]) -> list[Reply]:
+    return [message.reply for message in messages if isinstance(message, Call | Change)]

@@ -3,12 +3,9 @@
 import atexit
 import contextlib
 import copy
-import dataclasses
 import logging
+import math
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from ..api.interface import ThreadedEngine
@@ -16,13 +13,15 @@ from ..backend import create_backend
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
 from ..contracts.backend import Backend
+from ..contracts.forks import Birthplace
 from ..contracts.output import RequestStreamCallback
 from ..contracts.request import Request
 from ..contracts.trace import EventTraceRecorder
-from ..core.models.core import ConfigInForce, Core, State, Status
+from ..core.models.core import ConfigInForce, Core, Status
 from ..core.reporter import Reporter
-from ..errors import ConfigError, EngineError, OverloadedError, RequestError, describe
-from .fetching import fetch_config
+from ..errors import ConfigError, EngineError, RequestError
+from . import admission
+from .loops import Loop
 from .mailbox import Abort, Add, Call, Change, Mailbox
 from .outbox import Outbox
 from .owner import Owner
@@ -33,28 +32,18 @@ _START_SECONDS = 3.0  # how long a command waits for a loop to start
 _EXIT_SECONDS = 30.0  # how long the interpreter's exit waits for the last step
 
 
-@dataclasses.dataclass
-class _Loop:
-    name: str
-    thread: threading.Thread | None = None
-    ours: bool = False  # start() made the thread
-    began: threading.Event = dataclasses.field(default_factory=threading.Event)
-    ended: threading.Event = dataclasses.field(default_factory=threading.Event)
-
-
 class ThreadedEngineImpl(ThreadedEngine):
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self._birthplace = backend, Birthplace()
         # One reentrant lock for everything: a finaliser or a signal handler may call in at any point.
-        lock = threading.RLock()
-        self._mailbox, self._outbox = Mailbox(lock), Outbox(lock)
+        self._lock = threading.RLock()
+        self._mailbox, self._outbox = Mailbox(self._lock), Outbox(self._lock)
         self._reporter = Reporter(self._outbox.put)
         self._core = Core(backend, self._reporter, self._mailbox.publish)
         self._owner = Owner(backend, self._core, self._mailbox, self._outbox)
-        self._main, self._stream = _Loop("run_background_loop"), _Loop("run_background_stream_back_loop")
-        self._initialised = self._reloading = False
-        self._turns: deque[object] = deque()  # the first has its turn
-        self._turn_passed = threading.Condition(lock)
+        self._main = Loop("run_background_loop", "threaded-engine-owner")
+        self._stream = Loop("run_background_stream_back_loop", "threaded-engine-stream")
+        self._initialised = False
 
     @classmethod
     def on_mlx(cls) -> Self:
@@ -68,7 +57,8 @@ class ThreadedEngineImpl(ThreadedEngine):
     ) -> None:
         if not isinstance(trace_recorder, EventTraceRecorder | None):
             raise EngineError("trace_recorder must be an EventTraceRecorder or None")
-        with self._mailbox.lock:
+        self._birthplace.require()
+        with self._lock:
             if self._initialised:
                 raise EngineError("init() was already called; use set_request_stream_callback or reload")
             self._backend.select_device(device)
@@ -79,22 +69,40 @@ class ThreadedEngineImpl(ThreadedEngine):
     def set_request_stream_callback(self, callback: RequestStreamCallback | None) -> None:
         if callback is not None and not callable(callback):
             raise EngineError(f"the callback must be callable, not {type(callback).__name__}")
+        self._birthplace.require()
         self._outbox.set_callback(callback)
 
     # The loops
 
     def run_background_loop(self) -> None:
-        with self._running(self._main):
-            atexit.register(self._exit_with_interpreter)
-            try:
-                self._owner.run()
-            finally:
-                atexit.unregister(self._exit_with_interpreter)
+        self._birthplace.require()
+        self._main.run(self._own)
 
     def run_background_stream_back_loop(self) -> None:
-        with self._running(self._stream):
+        self._birthplace.require()
+        self._stream.run(self._stream_back)
+
+    def start(self) -> None:
+        self._birthplace.require()
+        if self._mailbox.closed:
+            raise EngineError(f"{self._mailbox.closed}; create a new one")
+        self._stream.start(self._stream_back)
+        self._main.start(self._own)
+
+    def _own(self) -> None:
+        atexit.register(self._exit_with_interpreter)
+        try:
+            self._owner.run()
+        finally:
+            atexit.unregister(self._exit_with_interpreter)
+
+    def _stream_back(self) -> None:
+        try:
             while self._deliver():
                 pass
+        except KeyboardInterrupt:  # nothing would deliver the outputs of later requests
+            self._mailbox.close(failure="run_background_stream_back_loop was interrupted")
+            raise
 
     def _deliver(self) -> bool:
         if (batch := self._outbox.take()) is None:
@@ -108,175 +116,102 @@ class ThreadedEngineImpl(ThreadedEngine):
             logger.exception("the request stream callback raised; the engine goes on")
         return True
 
-    @contextlib.contextmanager
-    def _running(self, loop: _Loop) -> Iterator[None]:
-        with self._mailbox.lock:
-            if loop.began.is_set() or loop.thread not in (None, threading.current_thread()):
-                raise EngineError(f"{loop.name} has been started already; it runs once, on one thread")
-            loop.thread = threading.current_thread()
-            loop.began.set()
-        try:
-            yield
-        finally:
-            loop.ended.set()
-
-    def start(self) -> None:
-        loops: list[tuple[_Loop, str, Callable[[], None]]] = [
-            (self._main, "threaded-engine-owner", self.run_background_loop),
-            (self._stream, "threaded-engine-stream", self.run_background_stream_back_loop),
-        ]
-        with self._mailbox.lock:
-            if self._mailbox.closed:
-                raise EngineError(f"{self._mailbox.closed}; create a new one")
-            for loop, name, run in loops:
-                if loop.thread is None:
-                    loop.thread, loop.ours = threading.Thread(target=run, name=name, daemon=True), True
-                    loop.thread.start()
-        self._main.began.wait()
-
     def exit_background_loop(self) -> None:
-        self._mailbox.close()
-        with self._turn_passed:
-            self._turn_passed.notify_all()
-        if self._main.thread is None:
-            self._outbox.close("abort")
+        if self._birthplace.is_here:
+            self._mailbox.close()
+            if self._main.thread is None:
+                self._outbox.close("abort")
 
     def __enter__(self) -> Self:
         self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.exit_background_loop()
-        self._join(self._main)
-        if threading.current_thread() is not self._main.thread:
-            self._join(self._stream)
-
-    def _join(self, loop: _Loop, seconds: float = float("inf")) -> None:
-        """Waits on an event first: Ctrl-C during a bare join leaves the thread half torn down."""
-        if loop.thread in (None, threading.current_thread()):
-            return
-        deadline = time.monotonic() + seconds
-        while not loop.ended.wait(0.2):
-            if time.monotonic() > deadline or (loop is self._main and self._owner.lost):
-                return
-        if loop.ours and loop.thread:
-            loop.thread.join()
+        self._exit_and_join(math.inf, math.inf)
 
     def _exit_with_interpreter(self) -> None:
         """MLX must be torn down by its own thread, before the interpreter stops daemon threads."""
-        self.exit_background_loop()
         with contextlib.suppress(KeyboardInterrupt):
-            self._join(self._main, _EXIT_SECONDS)
-            self._join(self._stream, 1)
+            self._exit_and_join(_EXIT_SECONDS, 1)
+
+    def _exit_and_join(self, owner_seconds: float, stream_seconds: float) -> None:
+        self.exit_background_loop()
+        if self._birthplace.is_here and not self._main.is_current:
+            self._main.join(owner_seconds, give_up=lambda: self._owner.lost)
+            self._stream.join(stream_seconds)
 
     # Commands
 
     def reload(self, engine_config_json: str | EngineConfig) -> None:
         given = engine_config_json
         config = EngineConfig.from_json(given.asjson() if isinstance(given, EngineConfig) else given)
-        self._await_loop("reload")
-        with self._turn():
-            status = self._mailbox.status
-            serving = status.in_force.fetched if status.in_force and status.state != "failed" else None
-            self._reloading = True
-            try:
-                self._send(Change(self._core.reload(fetch_config(self._backend, config, serving))))
-            finally:
-                self._reloading = False
+        self._change("reload", Change(config))
 
     def unload(self) -> None:
-        self._await_loop("unload")
-        with self._turn():
-            self._send(Change(self._core.unload()))
+        self._change("unload", Change(None))
 
     def reset(self) -> None:
-        self._await_loop("reset")
-        self._send(Call(self._core.reset))
+        self._command("reset", Call(self._core.reset))
 
     def debug_call_func_on_all_worker(self, func_name: str, func_args: Any = None) -> list[Any]:
-        self._await_loop("debug_call_func_on_all_worker")
-        return self._send(Call(lambda: self._backend.call_on_all_ranks(func_name, func_args)))
+        call = Call(lambda: self._backend.call_on_all_ranks(func_name, func_args))
+        return self._command("debug_call_func_on_all_worker", call)
 
-    def _await_loop(self, command: str) -> None:
+    def _change(self, name: str, change: Change) -> None:
+        try:
+            self._command(name, change)
+        finally:  # after Ctrl-C, a download stops, and later changes do not wait for it
+            change.withdrawn = True
+            self._mailbox.bell.ring()
+
+    def _command(self, name: str, command: Call | Change) -> Any:
+        self._birthplace.require()
         if self._mailbox.closed:
-            raise EngineError(f"cannot {command}: {self._mailbox.closed}")
-        if not self._main.began.wait(_START_SECONDS):
-            raise EngineError(f"cannot {command}: no loop is running; call start(), or run_background_loop()")
+            raise EngineError(f"cannot {name}: {self._mailbox.closed}")
+        if not self._main.await_beginning(_START_SECONDS):
+            raise EngineError(f"cannot {name}: no loop is running; call start(), or run_background_loop()")
         if not self._initialised:
-            raise EngineError(f"cannot {command}: call init() first")
-        if threading.current_thread() is self._main.thread:
-            raise EngineError(f"cannot {command} on the owner thread, which would wait for itself")
+            raise EngineError(f"cannot {name}: call init() first")
+        if self._main.is_current:
+            raise EngineError(f"cannot {name} on the owner thread, which would wait for itself")
         if self._backend.is_follower():
             # Every rank runs the same program, and only rank 0 may go on with it.
-            self._join(self._main)
+            self._main.join(give_up=lambda: self._owner.lost)
             raise SystemExit(self._mailbox.status.failure)
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Reloads and unloads apply in the order of their calls, however long each takes to fetch."""
-        place = object()
-        try:
-            with self._turn_passed:
-                self._turns.append(place)
-                self._turn_passed.wait_for(lambda: self._turns[0] is place or self._mailbox.closed)
-            if self._mailbox.closed:
-                raise EngineError(self._mailbox.closed)
-            yield
-        finally:
-            with self._turn_passed:
-                self._turns.remove(place)
-                self._turn_passed.notify_all()
-
-    def _send(self, command: Call | Change) -> Any:
         self._mailbox.put(command)
-        return command.done.result()
+        return command.reply.wait()
 
     # Requests
 
     def add_request(self, request: Request) -> None:
         while True:
             in_force = self._accepting(request)
-            self._check_room(in_force)
-            with _refusing_on_error():
+            admission.check_room(in_force, self._outbox)
+            with admission.refusing_on_error():
                 prepared = in_force.fetched.frontend.prepare(request, in_force.settings)
-            with self._mailbox.lock:
+                held_bytes = admission.held_bytes(request, prepared)
+            with self._lock:
                 # If the model changed meanwhile, prepare again for the new one.
                 if self._accepting(request).model is in_force.model:
-                    self._check_room(in_force)
-                    self._outbox.promise(prepared)
-                    return self._mailbox.put(Add(in_force.model, prepared))
+                    admission.check_room(in_force, self._outbox)
+                    self._mailbox.put(Add(in_force.model, prepared))  # void without the promise
+                    return self._outbox.promise(prepared, held_bytes)
 
     def tokenize(self, request: Request) -> list[int]:
         frontend = self._accepting(request).fetched.frontend
-        with _refusing_on_error():
+        with admission.refusing_on_error():
             return frontend.tokenize(request)
 
     def _accepting(self, request: Request) -> ConfigInForce:
         if not isinstance(request, Request):
             raise RequestError(f"expected a Request, not {type(request).__name__}")
-        status = self._mailbox.status
-        if status.in_force and status.state in ("ready", "sleeping"):
-            return status.in_force
-        problem = {
-            "unloaded": "no model is loaded; call reload() first",
-            "loading": "a model is loading; try again when it is ready",
-            "failed": f"the model has failed: {status.failure}; call reload()",
-        }[self._state(status)]
-        raise RequestError(self._mailbox.closed or problem, code="not_ready")
-
-    def _check_room(self, in_force: ConfigInForce) -> None:
-        settings, batcher = in_force.settings, in_force.model.batcher
-        most = settings.max_waiting_requests
-        # The second test is for when memory, or requests with many choices, leave seats empty.
-        if self._outbox.unfinished >= most + settings.max_num_sequence or (
-            batcher and min(batcher.backlog, self._outbox.unfinished - 1) >= max(most, 1)
-        ):
-            raise OverloadedError(f"the queue is full: max_waiting_requests is {most}; try again later")
+        return admission.accepting(self._status(), self._mailbox.closed)
 
     def abort_request(self, request_id: str) -> None:
-        with self._mailbox.lock:
-            if isinstance(request_id, str) and self._outbox.is_owed(request_id) and not self._mailbox.closed:
-                self._mailbox.put(Abort(request_id))
+        if self._birthplace.is_here and isinstance(request_id, str):
+            with self._lock:
+                if self._outbox.is_owed(request_id) and not self._mailbox.closed:
+                    self._mailbox.put(Abort(request_id))
 
     # Queries
 
@@ -287,25 +222,27 @@ class ThreadedEngineImpl(ThreadedEngine):
         return copy.deepcopy(self._in_force().fetched.config)
 
     def get_complete_engine_config(self) -> EngineConfig:
-        in_force = self._in_force()
-        return dataclasses.replace(in_force.fetched.config, **dataclasses.asdict(in_force.settings))
+        return self._in_force().complete_config()
 
     def _in_force(self) -> ConfigInForce:
-        if in_force := self._mailbox.status.in_force:
+        if in_force := self._status().in_force:
             return in_force
         raise ConfigError(self._mailbox.closed or "no config is in force; call reload() first")
 
-    def _state(self, status: Status) -> State:
-        """A first load counts from the start of its download, which the owner thread never sees."""
-        first_load = status.state == "unloaded" and self._reloading and not self._mailbox.closed
-        return "loading" if first_load else status.state
+    def _status(self) -> Status:
+        """A first load counts from the start of its download, which the core never sees."""
+        self._birthplace.require()
+        status = self._mailbox.status
+        if status.state == "unloaded" and not self._mailbox.closed and self._owner.changes.reloading:
+            return Status("loading")
+        return status
 
     def metrics(self) -> dict[str, Any]:
-        status, gauges = self._mailbox.status, self._core.gauges()
+        status, gauges = self._status(), self._core.gauges()
         gauges["waiting"] += self._mailbox.waiting_requests
         in_force = status.in_force
         return {
-            "state": self._state(status),
+            "state": status.state,
             "error": status.failure,
             "model": in_force.fetched.config.model if in_force else None,
             "kernels": self._backend.kernels,

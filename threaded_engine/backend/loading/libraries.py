@@ -5,6 +5,7 @@ import importlib
 import resource
 import threading
 from types import ModuleType
+from typing import Any
 
 _importing = threading.Lock()
 
@@ -22,9 +23,15 @@ def mlx_vlm_utils() -> ModuleType:
 def _import(name: str) -> ModuleType:
     """mlx-lm sets the limit on open files when imported. It lowers the hard limit for good, which
     would starve a server of sockets, and fails where that is lower already."""
+    importer = threading.get_ident()
     with _importing:
         set_limit = resource.setrlimit
-        resource.setrlimit = lambda *limit: None
+
+        def unless_importing(*arguments: Any) -> None:
+            if threading.get_ident() != importer or resource.setrlimit is not unless_importing:
+                set_limit(*arguments)
+
+        resource.setrlimit = unless_importing
         try:
             return importlib.import_module(name)
         finally:

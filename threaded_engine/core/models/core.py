@@ -1,11 +1,14 @@
 """The models of one engine, and the changes between them: reload, unload, reset and sleep."""
 
+import copy
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from ...config.engine import MAX_WAITING_BYTES, EngineConfig
 from ...config.settings import Settings, memory_budget
 from ...contracts.backend import Backend, Sliced
 from ...errors import ConfigError
@@ -25,7 +28,16 @@ class ConfigInForce:
 
     fetched: FetchedConfig
     settings: Settings
+    measured: bool  # whether the settings come from the loaded model, and not from an estimate
     model: ServedModel  # only for the owner thread to use
+
+    def complete_config(self) -> EngineConfig:
+        """It must load again, and give the same engine: what only the weights can tell is not guessed."""
+        config, inferred = copy.deepcopy(self.fetched.config), dataclasses.asdict(self.settings)
+        if not self.measured:
+            del inferred["max_total_sequence_length"], inferred["speculative_mode"]
+        waiting_bytes = config.max_waiting_bytes or MAX_WAITING_BYTES
+        return dataclasses.replace(config, max_waiting_bytes=waiting_bytes, **inferred)
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,7 @@ class Core:
         self._backend, self._reporter, self._publish_status = backend, reporter, publish
         self._current: ServedModel | None = None
         self._retiring: list[ServedModel] = []
-        self._state: State = "unloaded"
+        self._status = Status()
         self._needs_tidying = False
 
     @property
@@ -71,11 +83,9 @@ class Core:
                 self._needs_tidying = True
                 model.advance()
         current = self._current
-        if current and self._state == "sleeping" and (current.batcher or current.failure):
-            self._publish()
-        for model in self._models:
-            if model.failure:
-                model.end_all("error", model.failure)
+        if current and self._status.state == "sleeping":
+            if current.batcher or current.load_error != self._status.failure:
+                self._publish()
 
     def rest(self) -> float | None:
         """Between lifecycle changes: free what is no longer needed. Returns the seconds until the
@@ -101,11 +111,9 @@ class Core:
         self._free_drained()
         self._needs_tidying = True
         try:
-            if old and not old.failure and fetched.has_weights_of(old.fetched):
+            if old and self._status.state != "failed" and fetched.has_weights_of(old.fetched):
                 yield from old.reconfigure(fetched)
                 self._publish()
-                if old.failure:
-                    raise ConfigError(old.failure)
             else:
                 yield from self._replace(old, fetched)
         finally:
@@ -118,12 +126,13 @@ class Core:
             self._backend.set_threads(new.settings.num_threads)
         room = memory_budget(fetched.config, self._backend.machine()) - resident
         try:
-            if not new.settings.lazy_load:
+            if new.must_load:
                 fits = fetched.estimate.weight_bytes <= room
                 yield from new.load() if fits else self._load_in_place_of(old, new)
         except ConfigError:
             self._backend.release_memory()
-            self._publish()
+            if old and not resident:
+                self._backend.set_threads(old.settings.num_threads)
             raise
         self._retiring, self._current = self._models, new
         self._publish()
@@ -134,6 +143,7 @@ class Core:
         logger.warning(
             "both models do not fit in memory: new requests are refused until the new one is loaded"
         )
+        before = self._status.state
         self._publish("loading")
         yield
         while self.busy:
@@ -145,11 +155,13 @@ class Core:
             yield from new.load()
         except ConfigError:
             self._backend.release_memory()
+            lost = before == "failed"
             if old and was_loaded:
                 try:
                     yield from old.load()
                 except ConfigError as error:
-                    old.failure = str(error)
+                    old.load_error, lost = str(error), True
+            self._publish("failed" if lost else None)
             raise
 
     def unload(self) -> Sliced[None]:
@@ -183,13 +195,14 @@ class Core:
     def _publish(self, state: State | None = None) -> None:
         model = self._current
         if model is None:
-            self._state = state or "unloaded"
-            return self._publish_status(Status(self._state))
-        self._backend.set_threads(model.settings.num_threads)
-        self._reporter.verbose = model.settings.verbose
-        self._state = state or ("failed" if model.failure else "ready" if model.batcher else "sleeping")
-        in_force = ConfigInForce(model.fetched, model.settings, model)
-        return self._publish_status(Status(self._state, in_force, model.failure))
+            self._status = Status(state or "unloaded")
+        else:
+            self._backend.set_threads(model.settings.num_threads)
+            self._reporter.verbose = model.settings.verbose
+            in_force = ConfigInForce(model.fetched, model.settings, model.measured is not None, model)
+            state = state or ("ready" if model.batcher else "sleeping")
+            self._status = Status(state, in_force, model.load_error)
+        self._publish_status(self._status)
 
     def gauges(self) -> dict[str, Any]:
         """The one method that other threads may call: it only reads."""

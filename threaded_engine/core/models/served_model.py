@@ -1,5 +1,6 @@
 """One version of a model through its life: asleep, waking, or batching."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 from ...config.engine import EngineConfig
 from ...config.settings import Footprint, Settings, infer_settings
-from ...contracts.backend import Backend, Checkpoint, Runner, Sliced
+from ...contracts.backend import Backend, Checkpoint, Runner, Sliced, Traits
 from ...contracts.output import FinishReason
 from ...errors import ConfigError, describe
 from ...text.frontend import Frontend
@@ -41,24 +42,27 @@ class ServedModel:
     def __init__(self, backend: Backend, fetched: FetchedConfig, reporter: Reporter) -> None:
         self._backend, self._reporter = backend, reporter
         self.fetched = fetched
-        self.settings = self._infer(fetched, None, None)
+        self.settings, sure = self._foresee(fetched, None)
+        self.must_load = not (sure and self.settings.lazy_load)  # before it can be put in force
+        self.measured: list[Traits] | None = None  # of the model and its draft, when last loaded
         self.batcher: Batcher | None = None
         self.sleepers: dict[str, OpenRequest] = {}  # requests that wait for the weights
-        self.failure: str | None = None
+        self.load_error: str | None = None  # why it last failed to wake
         self.last_used = time.monotonic()
         self._draft_runner: Runner | None = None
         self._drafter: Drafter | None = None
-        self._waking: Sliced[None] | None = None
+        self._loading = False  # for a request or for a reload
+        self._waking: Sliced[None] | None = None  # a load for a request
 
     @property
     def busy(self) -> bool:
-        return bool(self._waking or (self.batcher and self.batcher.requests))
+        return bool(self._waking or self.sleepers or (self.batcher and self.batcher.requests))
 
     @property
     def resident_bytes(self) -> int:
         if not self.batcher:
-            return self.fetched.estimate.weight_bytes if self._waking else 0
-        footprint = _footprint(self.batcher.runner, self._draft_runner)
+            return self.fetched.estimate.weight_bytes if self._loading or self.sleepers else 0
+        footprint = _footprint(_traits(self.batcher.runner, self._draft_runner))
         tokens = sum(sequence.length for sequence in self.batcher.scheduler.running)
         return (
             footprint.weight_bytes + tokens * footprint.bytes_per_token + self.batcher.caches.prefixes.bytes
@@ -67,11 +71,8 @@ class ServedModel:
     def add(self, request: OpenRequest) -> None:
         if self.batcher:
             self.batcher.add(request)
-        elif self.failure:
-            self._reporter.outputs(request.end("error", self.failure))
         else:
             self.sleepers[request.prepared.request_id] = request
-            self._waking = self._waking or self.load()
 
     def end(self, request_id: str, reason: FinishReason, error: str | None = None) -> None:
         if request := self.sleepers.pop(request_id, None):
@@ -85,33 +86,37 @@ class ServedModel:
 
     def advance(self) -> None:
         """One step, or one slice of waking."""
-        if self._waking:
+        if self.batcher:
+            self.batcher.step()
+        elif self._waking or not self._loading:
+            self._waking = self._waking or self.load()
             try:
                 next(self._waking)
             except StopIteration:
                 self._waking = None
-            except ConfigError as error:
-                self._waking, self.failure = None, str(error)
+            except ConfigError as error:  # it sleeps on, and the next request tries again
                 logger.error("%s", error)
-        elif self.batcher:
-            self.batcher.step()
+                self._waking, self.load_error = None, str(error)
+                self.end_all("error", self.load_error)
         self.last_used = time.monotonic()
 
-    def load(self) -> Sliced[None]:
-        """Raises ConfigError with nothing left loaded."""
-        runner = yield from self._load_runner(self.fetched, self.fetched.checkpoint)
-        try:
-            if self.fetched.draft:
-                self._draft_runner = yield from self._load_runner(
-                    self.fetched, self.fetched.draft, draft=True
-                )
-            settings = self._infer(self.fetched, runner, self._draft_runner)
-        except BaseException:
-            runner.close()
-            self._drop_draft()
-            raise
-        self.batcher = Batcher(runner, settings, self._reporter)
-        self._apply(self.fetched, settings)
+    def load(self, fetched: FetchedConfig | None = None) -> Sliced[None]:
+        """Under its own config, or a new one. Raises ConfigError with nothing loaded or changed."""
+        fetched, self._loading = fetched or self.fetched, True
+        with contextlib.ExitStack() as on_failure:
+            try:
+                runner = yield from self._load_runner(fetched, fetched.checkpoint)
+                on_failure.callback(runner.close)
+                on_failure.callback(self._drop_draft)
+                if fetched.draft:
+                    self._draft_runner = yield from self._load_runner(fetched, fetched.draft, draft=True)
+            finally:
+                self._loading = False
+            measured = _traits(runner, self._draft_runner)
+            settings = self._infer(fetched, measured)
+            on_failure.pop_all()
+        self.batcher, self.load_error = Batcher(runner, settings, self._reporter), None
+        self._apply(fetched, settings, measured)
         for request in self.sleepers.values():
             self.batcher.add(request)
         self.sleepers = {}
@@ -121,28 +126,32 @@ class ServedModel:
         """New settings on the same weights, all at once or not at all."""
         while self._waking:
             yield
+        if self.batcher:
+            return (yield from self._reconfigure_awake(fetched, self.batcher.runner))
+        measured = self.measured if fetched.draft is self.fetched.draft else None
+        settings, sure = self._foresee(fetched, measured)
+        if sure and (settings.lazy_load or settings.idle_unload_seconds):
+            return self._apply(fetched, settings, measured)
+        return (yield from self.load(fetched))
+
+    def _reconfigure_awake(self, fetched: FetchedConfig, runner: Runner) -> Sliced[None]:
         draft_runner = self._draft_runner if fetched.draft is self.fetched.draft else None
-        if self.batcher and fetched.draft and not draft_runner:
-            draft_runner = yield from self._load_runner(fetched, fetched.draft, draft=True)
-        try:
-            settings = self._infer(fetched, self.batcher.runner if self.batcher else None, draft_runner)
-        except ConfigError:
-            if draft_runner and draft_runner is not self._draft_runner:
-                draft_runner.close()
-            raise
+        with contextlib.ExitStack() as on_failure:
+            if fetched.draft and not draft_runner:
+                draft_runner = yield from self._load_runner(fetched, fetched.draft, draft=True)
+                on_failure.callback(draft_runner.close)
+            measured = _traits(runner, draft_runner)
+            settings = self._infer(fetched, measured)
+            on_failure.pop_all()
         old_runner, self._draft_runner = self._draft_runner, draft_runner
         if old_runner is not draft_runner or settings.speculative_mode != self.settings.speculative_mode:
             self._drafter = None
-        self._apply(fetched, settings)
+        self._apply(fetched, settings, measured)
         if old_runner and old_runner is not draft_runner:
             old_runner.close()
-        if not (self.batcher or settings.lazy_load or settings.idle_unload_seconds):
-            self._waking = self.load()
-        while self._waking:
-            yield
 
-    def _apply(self, fetched: FetchedConfig, settings: Settings) -> None:
-        self.fetched, self.settings = fetched, settings
+    def _apply(self, fetched: FetchedConfig, settings: Settings, measured: list[Traits] | None) -> None:
+        self.fetched, self.settings, self.measured = fetched, settings, measured
         if not self.batcher:
             return
         if settings.speculative_mode == "ngram":
@@ -152,14 +161,25 @@ class ServedModel:
             self._drafter = self._drafter or ModelDrafter(self._draft_runner, vocab_size)
         self.batcher.configure(settings, self._drafter)
 
-    def _infer(self, fetched: FetchedConfig, runner: Runner | None, draft_runner: Runner | None) -> Settings:
-        footprint = _footprint(runner, draft_runner) if runner else fetched.estimate
+    def _foresee(self, fetched: FetchedConfig, measured: list[Traits] | None) -> tuple[Settings, bool]:
+        """The settings without a load, and whether they hold. An estimate of the memory can be far too
+        high, so only the loaded model may refuse the limits that a config asks for."""
+        try:
+            return self._infer(fetched, measured), True
+        except ConfigError:
+            if measured:
+                raise
+        unlimited = dataclasses.replace(fetched.config, max_total_sequence_length=None, max_num_sequence=None)
+        return self._infer(dataclasses.replace(fetched, config=unlimited), None), False
+
+    def _infer(self, fetched: FetchedConfig, measured: list[Traits] | None) -> Settings:
+        footprint = _footprint(measured) if measured else fetched.estimate
         config, checkpoint = fetched.config, fetched.checkpoint
         settings = infer_settings(config, self._backend.machine(), footprint, checkpoint.context_length)
-        if config.speculative_mode is None and runner and runner.traits.batching == "fused":
+        if config.speculative_mode is None and measured and measured[0].batching == "fused":
             # There it is measured to cost nothing, and cannot change even a near tie.
             return dataclasses.replace(settings, speculative_mode="ngram")
-        if all(each.traits.trimmable for each in (runner, draft_runner) if each):
+        if all(traits.trimmable for traits in measured or ()):
             return settings
         if config.speculative_mode not in (None, "disable"):
             logger.warning(
@@ -200,7 +220,9 @@ class ServedModel:
         self._draft_runner = self._drafter = None
 
 
-def _footprint(runner: Runner, draft_runner: Runner | None) -> Footprint:
-    return (
-        runner.traits.footprint + draft_runner.traits.footprint if draft_runner else runner.traits.footprint
-    )
+def _traits(*runners: Runner | None) -> list[Traits]:
+    return [runner.traits for runner in runners if runner]
+
+
+def _footprint(measured: list[Traits]) -> Footprint:
+    return sum((traits.footprint for traits in measured), Footprint(0, 0))

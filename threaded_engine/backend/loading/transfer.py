@@ -1,0 +1,107 @@
+"""Downloads from Hugging Face in a way that can be stopped.
+
+`snapshot_download` works on an executor, whose threads neither Ctrl-C nor the interpreter's exit gets
+past. So the files are fetched on daemon threads, and it is left only the cache's records to write.
+"""
+
+import queue
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.utils import filter_repo_objects, tqdm  # type: ignore[attr-defined]
+from huggingface_hub.utils._xet import abort_xet_session
+
+from ...contracts.progress import download_progress
+
+_THREADS = 8
+_REPORT_SECONDS = 0.1
+_STOP_SECONDS = 0.4  # for the threads to notice, and to remove their partial files
+
+
+def snapshot(repo: str, revision: str | None, allow: list[str], ignore: list[str]) -> Path:
+    """The result and the errors of `snapshot_download`."""
+    try:
+        commit = hub.repo_info(repo, revision=revision).sha
+        entries = hub.list_repo_tree(repo, recursive=True, revision=commit)
+        files = [entry for entry in entries if isinstance(entry, hub.RepoFile)]
+    except Exception:  # noqa: BLE001 - met again below, where it is put into words
+        commit, files = None, []
+    wanted = filter_repo_objects(files, allow_patterns=allow, ignore_patterns=ignore, key=lambda f: f.path)
+    _Transfer(repo, commit, {file.path: file.size for file in wanted}).run()
+    folder = hub.snapshot_download(
+        repo, revision=revision, allow_patterns=allow, ignore_patterns=ignore, tqdm_class=_NoBar
+    )
+    return Path(str(folder))
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Transfer:
+    def __init__(self, repo: str, commit: str | None, sizes: dict[str, int]) -> None:
+        self._repo, self._commit, self._sizes = repo, commit, sizes
+        self._names = iter(sizes)  # shared by the threads
+        self._done = dict.fromkeys(sizes, 0)
+        self._endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self._stopped = False
+
+    def run(self) -> None:
+        progress, running = download_progress.get(), min(_THREADS, len(self._sizes))
+        threads = [
+            threading.Thread(target=self._work, name="threaded-engine-download", daemon=True)
+            for _ in range(running)
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            while running:
+                if progress:
+                    progress(sum(self._done.values()), sum(self._sizes.values()))
+                try:
+                    error = self._endings.get(timeout=_REPORT_SECONDS)
+                except queue.Empty:
+                    continue
+                if error:
+                    raise error
+                running -= 1
+        except BaseException:
+            self._stop(threads)
+            raise
+
+    def _stop(self, threads: list[threading.Thread]) -> None:
+        self._stopped, deadline = True, time.monotonic() + _STOP_SECONDS
+        for thread in filter(threading.Thread.is_alive, threads):
+            abort_xet_session()  # type: ignore[no-untyped-call]  # Xet pays no heed to a bar that raises
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        try:
+            for name in self._names:
+                if not self._stopped:
+                    hub.hf_hub_download(self._repo, name, revision=self._commit, tqdm_class=self._bar(name))
+                    self._done[name] = self._sizes[name]
+        except Exception as error:  # noqa: BLE001 - raised again in `run`
+            self._endings.put(error)
+        else:
+            self._endings.put(None)
+
+    def _bar(self, name: str) -> type[tqdm]:
+        transfer = self
+
+        class Bar(tqdm):
+            def update(self, n: float | None = 1) -> Any:
+                if transfer._stopped:
+                    raise _Stopped
+                transfer._done[name] = min(transfer._done[name] + int(n or 0), transfer._sizes[name])
+                return super().update(n)
+
+        return Bar

@@ -1,0 +1,85 @@
+"""Whether a request may join the queue: the engine's state, and the room that is left."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+
+import orjson
+
+from ..config.engine import MAX_WAITING_BYTES
+from ..config.settings import gigabytes
+from ..contracts.request import ChatData, Request
+from ..core.models.core import ConfigInForce, Status
+from ..errors import OverloadedError, RequestError, describe
+from ..text.frontend import Prepared
+from .outbox import Outbox
+
+# What a prepared request holds, for each of its parts.
+_CHOICE_BYTES = 2048
+_TOKEN_BYTES = 48  # an int, its place in a list, and its key for the prefix cache
+_BYTES_PER_JSON_BYTE = 12
+_GRAMMAR_BYTES = 128 << 10
+_GRAMMAR_BYTES_PER_JSON_BYTE = 128
+
+
+def accepting(status: Status, closed: str | None) -> ConfigInForce:
+    if status.in_force and status.state in ("ready", "sleeping"):
+        return status.in_force
+    problem = {
+        "unloaded": "no model is loaded; call reload() first",
+        "loading": "a model is loading; try again when it is ready",
+        "failed": f"the model has failed: {status.failure}; call reload()",
+    }[status.state]
+    raise RequestError(closed or problem, code="not_ready")
+
+
+def check_room(in_force: ConfigInForce, outbox: Outbox) -> None:
+    """Looks only at what is there already, so an empty queue takes a request of any size."""
+    settings, batcher = in_force.settings, in_force.model.batcher
+    most = settings.max_waiting_requests
+    # The second test is for when memory, or requests with many choices, leave seats empty.
+    if outbox.unfinished >= most + settings.max_num_sequence or (
+        batcher and min(batcher.backlog, outbox.unfinished - 1) >= max(most, 1)
+    ):
+        raise OverloadedError(f"the queue is full: max_waiting_requests is {most}; try again later")
+    most_bytes = in_force.fetched.config.max_waiting_bytes or MAX_WAITING_BYTES
+    if outbox.waiting_requests_hold(most_bytes):
+        raise OverloadedError(
+            f"the queue is full: its requests hold max_waiting_bytes, {gigabytes(most_bytes)}; "
+            "try again later"
+        )
+
+
+def held_bytes(request: Request, prepared: Prepared) -> dict[Hashable, int]:
+    """An estimate, by part. A part that requests share has the same key in each."""
+    generation = request.generation_config
+    tools = [item.tools for item in request.inputs if isinstance(item, ChatData)]
+    schemas = _json_bytes([tools, generation and generation.response_format])
+    own = (
+        _CHOICE_BYTES * prepared.choices
+        + _TOKEN_BYTES * len(prepared.prompt.token_ids)
+        + _BYTES_PER_JSON_BYTE * _json_bytes([tools, generation])
+        + (_GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_JSON_BYTE * schemas if prepared.constraints else 0)
+    )
+    images = {
+        id(image): sum(array.nbytes for array in image.arrays.values())
+        for _, _, image in prepared.prompt.images
+    }
+    return {prepared.request_id: own, **images}
+
+
+def _json_bytes(value: object) -> int:
+    try:
+        return len(orjson.dumps(value, default=repr, option=orjson.OPT_NON_STR_KEYS))
+    except orjson.JSONEncodeError:  # an integer past 64 bits, or half a surrogate pair
+        return len(repr(value))
+
+
+@contextlib.contextmanager
+def refusing_on_error() -> Iterator[None]:
+    """A request's boundary: templates, tokenizers and image processors can raise anything."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError(f"the request cannot be prepared: {describe(error)}") from error

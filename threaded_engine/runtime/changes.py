@@ -1,0 +1,111 @@
+"""Reloads and unloads, one at a time in the order of their calls, however long each takes to fetch."""
+
+import threading
+from collections import deque
+
+from ..config.engine import EngineConfig
+from ..contracts.backend import Backend, Sliced
+from ..contracts.progress import download_progress
+from ..core.models.core import Core
+from ..core.models.served_model import FetchedConfig
+from ..errors import EngineError
+from .fetching import fetch_config
+from .mailbox import Change, Mailbox
+
+_LEAVING_SECONDS = 0.6  # how long an exit waits for a download to remove its partial files
+
+
+class Changes:
+    """For the owner thread. A reload is fetched on a thread of its own, where Ctrl-C cannot break off
+    an import, and then applied in slices."""
+
+    def __init__(self, backend: Backend, core: Core, mailbox: Mailbox) -> None:
+        self._backend, self._core, self._mailbox = backend, core, mailbox
+        self._queue: deque[Change] = deque()
+        self._fetch: _Fetch | None = None  # these two belong to the first in the queue
+        self._slices: Sliced[None] | None = None
+
+    @property
+    def pending(self) -> list[Change]:
+        """From any thread."""
+        return list(self._queue.copy())
+
+    @property
+    def reloading(self) -> bool:
+        """From any thread."""
+        return any(change.config for change in self.pending)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `advance` has work now. A fetch rings the mailbox's bell when it is done."""
+        return bool(self._queue) and not (self._fetch and self._fetch.under_way)
+
+    def add(self, change: Change) -> None:
+        self._queue.append(change)
+
+    def advance(self) -> None:
+        change = self._queue[0]
+        try:
+            if self._slices:
+                next(self._slices)
+            elif change.withdrawn:
+                self._finish()
+            elif change.config is None:
+                self._slices = self._core.unload()
+            elif self._fetch is None:
+                self._fetch = _Fetch(self._backend, self._mailbox, change, change.config)
+            else:
+                self._slices, self._fetch = self._core.reload(self._fetch.result()), None
+        except StopIteration:
+            self._finish()
+        except EngineError as error:
+            self._finish(error.with_traceback(None))
+
+    def _finish(self, error: EngineError | None = None) -> None:
+        self._fetch = self._slices = None
+        self._queue.popleft().reply.give(error=error)
+
+    def close(self) -> None:
+        for change in self._queue:
+            change.withdrawn = True
+        if self._slices:
+            self._slices.close()
+        if self._fetch:
+            self._fetch.thread.join(_LEAVING_SECONDS)
+        self._fetch = self._slices = None
+
+
+class _Fetch:
+    def __init__(self, backend: Backend, mailbox: Mailbox, change: Change, config: EngineConfig) -> None:
+        self._change = change
+        self._outcome: FetchedConfig | EngineError | None = None
+        status = mailbox.status
+        serving = status.in_force.fetched if status.in_force and status.state != "failed" else None
+
+        def run() -> None:
+            download_progress.set(self._stop_if_withdrawn)
+            try:
+                self._outcome = fetch_config(backend, config, serving)
+            except EngineError as error:
+                self._outcome = error
+            mailbox.bell.ring()
+
+        self.thread = threading.Thread(target=run, name="threaded-engine-fetch", daemon=True)
+        try:
+            self.thread.start()
+        except RuntimeError as error:
+            raise EngineError(f"cannot reload: {error}") from None
+
+    @property
+    def under_way(self) -> bool:
+        return self._outcome is None and not self._change.withdrawn
+
+    def result(self) -> FetchedConfig:
+        if isinstance(self._outcome, EngineError):
+            raise self._outcome
+        assert self._outcome
+        return self._outcome
+
+    def _stop_if_withdrawn(self, done: int, total: int) -> None:
+        if self._change.withdrawn:
+            raise EngineError("the reload was withdrawn")

@@ -1,0 +1,63 @@
+"""One of the engine's two loops, on a thread of the host's or of its own."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ..contracts.signals import Bell
+from ..errors import EngineError
+
+_LOOK_SECONDS = 0.05  # a ring wakes one waiter; the others look again this often
+
+
+class Loop:
+    def __init__(self, method: str, thread_name: str) -> None:
+        self._method, self._thread_name = method, thread_name
+        self._lock, self._bell = threading.RLock(), Bell()
+        self.thread: threading.Thread | None = None  # set once the loop has begun
+        self._ours = self._ended = False
+
+    @property
+    def is_current(self) -> bool:
+        return self.thread is threading.current_thread()
+
+    def run(self, body: Callable[[], None]) -> None:
+        if not self._run_unless_begun(body, ours=False):
+            raise EngineError(f"{self._method} has been started already; it runs once, on one thread")
+
+    def start(self, body: Callable[[], None]) -> None:
+        """Returns once the loop has begun, on a new thread unless it had one."""
+        if self.thread is None:
+            threading.Thread(
+                target=self._run_unless_begun, args=(body, True), name=self._thread_name, daemon=True
+            ).start()
+        self.await_beginning()
+
+    def _run_unless_begun(self, body: Callable[[], None], ours: bool) -> bool:
+        with self._lock:
+            if self.thread:
+                return False
+            self._ours, self.thread = ours, threading.current_thread()
+        try:
+            self._bell.ring()
+            body()
+        finally:
+            self._ended = True
+            self._bell.ring()
+        return True
+
+    def await_beginning(self, seconds: float = float("inf")) -> bool:
+        return self._wait(lambda: self.thread is not None, seconds)
+
+    def join(self, seconds: float = float("inf"), *, give_up: Callable[[], bool] = bool) -> None:
+        """Waits for the end first: Ctrl-C during a bare join leaves the thread half torn down."""
+        if self.thread and not self.is_current:
+            self._wait(lambda: self._ended or give_up(), seconds)
+            if self._ended and self._ours:
+                self.thread.join()
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            self._bell.wait(_LOOK_SECONDS)
+        return condition()
