@@ -9,15 +9,15 @@ from ..errors import EngineError
 
 _IMPORT_BYTES = 8  # mlx-lm makes two scalars when it is imported
 
-_created = False
+_used = False
 _threads_lost = False  # MLX had run before this process was forked, and would wait for them for ever
 
 
 def create_backend() -> Backend:
-    global _created
+    global _used
     if _threads_lost:
         raise EngineError(f"MLX cannot run in a child that was forked after its parent used MLX; {ADVICE}")
-    _created = True
+    _used = True
     from .distributed.ranks import RankBackend, launched_hosts
     from .local import LocalBackend
 
@@ -25,10 +25,14 @@ def create_backend() -> Backend:
     return RankBackend(hosts) if len(hosts) > 1 else LocalBackend()
 
 
-def _note_fork() -> None:
+def _before_fork() -> None:
+    global _used
+    _used = _used or getattr(sys.modules.get("mlx.core"), "get_peak_memory", int)() > _IMPORT_BYTES
+
+
+def _in_child() -> None:
     global _threads_lost
-    peak_memory = getattr(sys.modules.get("mlx.core"), "get_peak_memory", int)
-    _threads_lost = _created or peak_memory() > _IMPORT_BYTES
+    _threads_lost = _used
 
 
-os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

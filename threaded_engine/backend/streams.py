@@ -20,7 +20,9 @@ def adopt() -> None:
     each stream on a thread of its own, and never ends it."""
     here = threading.current_thread()
     with _lending:
-        ended = (place for place, (_, thread) in _borrowers.items() if thread is here or not thread.is_alive())
+        ended = (
+            place for place, (_, thread) in _borrowers.items() if thread is here or not thread.is_alive()
+        )
         place = next(ended, len(_borrowers))
         stream = _borrowers[place][0] if place in _borrowers else mx.new_thread_unsafe_stream(mx.cpu)
         _borrowers[place] = stream, here

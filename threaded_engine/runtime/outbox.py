@@ -62,7 +62,11 @@ class Outbox:
 
     def promise(self, prepared: Prepared, held_bytes: Mapping[Hashable, int]) -> None:
         """The one step that accepts a request, which an interrupt cannot leave half taken."""
-        request_id, promise, size = prepared.request_id, _Promise(prepared, held_bytes), sum(held_bytes.values())
+        request_id, promise, size = (
+            prepared.request_id,
+            _Promise(prepared, held_bytes),
+            sum(held_bytes.values()),
+        )
         with self._lock:
             if request_id in self._owed or request_id in self._ending:
                 raise RequestError(

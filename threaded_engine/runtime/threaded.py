@@ -250,14 +250,3 @@ class ThreadedEngineImpl(ThreadedEngine):
             **gauges,
             **self._reporter.metrics.summary(),
         }
-
-
-@contextlib.contextmanager
-def _refusing_on_error() -> Iterator[None]:
-    """A request's boundary: templates, tokenizers and image processors can raise anything."""
-    try:
-        yield
-    except RequestError:
-        raise
-    except Exception as error:
-        raise RequestError(f"the request cannot be prepared: {describe(error)}") from error

@@ -83,9 +83,9 @@ class Core:
                 self._needs_tidying = True
                 model.advance()
         current = self._current
-        if current and self._status.state == "sleeping":
-            if current.batcher or current.load_error != self._status.failure:
-                self._publish()
+        asleep = self._status.state == "sleeping"
+        if current and asleep and (current.batcher or current.load_error != self._status.failure):
+            self._publish()
 
     def rest(self) -> float | None:
         """Between lifecycle changes: free what is no longer needed. Returns the seconds until the
