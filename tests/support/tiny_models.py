@@ -7,7 +7,7 @@ import json
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from support.vocabulary import CHATML, VOCAB_SIZE, byte_level
 from threaded_engine.backend.loading.libraries import mlx_lm_utils, mlx_vlm_utils
@@ -69,6 +69,99 @@ TEXT = {
         "time_step_rank": 4,
     },
 }
+GRANITE_HYBRID = {
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 4,
+    "layer_types": ["mamba", "mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "attention_bias": False,
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.246,
+    "logits_scaling": 3.0,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 32,
+    "mamba_d_state": 32,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 1,
+    "mamba_conv_bias": True,
+    "mamba_proj_bias": False,
+    "time_step_limit": [0.0, float("inf")],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 128,
+    "tie_word_embeddings": True,
+}
+QWEN3_5 = {
+    "model_type": "qwen3_5",
+    "num_hidden_layers": 4,
+    "full_attention_interval": 4,
+    "head_dim": 64,
+    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+# With the structure of the published models. Their norms and biases are random, so a swapped one shows.
+PUBLISHED = {
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 3,
+        "num_key_value_heads": 1,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "sliding_window": 24,
+        "final_logit_softcapping": 30.0,
+        "use_double_wide_mlp": True,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "gpt_oss": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 24,
+        "intermediate_size": 64,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_theta": 150000.0,
+        # Published with `truncate: false`, which mlx-lm, the reference here, does not read.
+        "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 512},
+        "quantization_config": {"quant_method": "mxfp4"},  # None leaves the experts in floats
+    },
+    "lfm2": {
+        "num_hidden_layers": 4,
+        "full_attn_idxs": [1, 3],
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "block_dim": 64,
+        "block_ff_dim": 192,
+        "block_multiple_of": 32,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": True,
+        "tie_word_embeddings": True,
+    },
+    "granitemoehybrid": GRANITE_HYBRID,
+    "granitemoehybrid_moe": GRANITE_HYBRID
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "qwen3_5_text": QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": QWEN3_5
+    | EXPERTS
+    | {"model_type": "qwen3_5_moe", "shared_expert_intermediate_size": 32},
+}
+TEXT |= PUBLISHED
 TOWER = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -77,7 +170,8 @@ TOWER = {
     "patch_size": 8,
 }
 QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "num_heads": 2}
-VISION = ("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl")
+PUBLISHED_VISION = ("gemma4", "qwen3_5", "qwen3_5_moe")  # PUBLISHED[kind + "_text"] under an image encoder
+VISION = ("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", *PUBLISHED_VISION)
 
 
 def _vision_parts(kind):
@@ -109,6 +203,24 @@ def _vision_parts(kind):
         }
         images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 64, "width": 64}}
         return config, tokenizer, images, {"image_seq_length": 16}
+    if kind == "gemma4":
+        named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+        tokenizer = byte_level(
+            named.values(), CHATML.replace("IMAGE", "<|image|>"), extra_special_tokens=named
+        )
+        sizes = {
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "pooling_kernel_size": 2,
+            "default_output_length": 16,
+        }
+        config = {
+            "text_config": DENSE | TEXT["gemma4_text"] | {"model_type": "gemma4_text"},
+            "vision_config": TOWER | sizes | {"model_type": "gemma4_vision", "position_embedding_size": 64},
+            "image_token_id": tokenizer.image_token_id,
+        }
+        images = {"patch_size": 8, "pooling_kernel_size": 2, "max_soft_tokens": 16}
+        return config, tokenizer, images, {"image_processor": images}
     names = {
         "vision_start": "vision_start",
         "image": "image_pad",
@@ -126,6 +238,9 @@ def _vision_parts(kind):
     if kind == "qwen3_vl":
         tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
         text = {"text_config": text | {"model_type": "qwen3_vl_text"}}
+    if kind in PUBLISHED_VISION:
+        tower |= {"deepstack_visual_indexes": [], "num_position_embeddings": 16, "patch_size": 14}
+        text = {"text_config": DENSE | TEXT[f"{kind}_text"] | {"model_type": f"{kind}_text"}}
     images = {
         "image_processor_type": "Qwen2VLImageProcessor",
         "patch_size": 14,
@@ -135,12 +250,19 @@ def _vision_parts(kind):
     return config | text | {"vision_config": tower}, tokenizer, images, {}
 
 
+def _off_its_start(array):
+    """Norms, biases (also the experts'), sinks and scalars start as constants."""
+    is_constant = mx.issubdtype(array.dtype, mx.floating) and array.min() == array.max()
+    return array + 0.2 * mx.random.normal(array.shape) if is_constant else array
+
+
 def build(folder, kind, *, seed=0, quantization=None, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     mx.random.seed(seed)
     if kind in VISION:
         config, tokenizer, images, processor = _vision_parts(kind)
         config["model_type"] = kind
+        config.get("text_config", config).update(changes)
         (folder / "preprocessor_config.json").write_text(json.dumps(images))
         (folder / "processor_config.json").write_text(json.dumps(processor))
         module, scratch = mlx_vlm_utils().get_model_and_args(config)[0], copy.deepcopy(config)
@@ -149,15 +271,21 @@ def build(folder, kind, *, seed=0, quantization=None, **changes):
             mlx_vlm_utils().update_module_configs(settings, module, scratch, ["text", "vision"])
         )
     else:
-        config, tokenizer = DENSE | TEXT.get(kind, {}) | {"model_type": kind} | changes, byte_level()
+        config, tokenizer = DENSE | {"model_type": kind} | TEXT.get(kind, {}) | changes, byte_level()
         model_class, arguments = mlx_lm_utils()._get_classes(config)
-        model = model_class(arguments.from_dict(config))
+        model = model_class(arguments.from_dict(copy.deepcopy(config)))
     # Larger than the default, so that attention is sharp and the likeliest token stands out.
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and "proj" in name and kind != "mamba":
             module.weight = module.weight * 3
     if kind == "gemma3":  # it starts as all ones, which would leave only rounding noise of an image
         model.multi_modal_projector.mm_input_projection_weight = mx.random.normal((32, 64)) * 0.2
+    if kind in PUBLISHED or kind in PUBLISHED_VISION:
+        model.update(tree_map(_off_its_start, model.parameters()))
+    if config.get("quantization_config"):
+        nn.quantize(
+            model, 32, 4, mode="mxfp4", class_predicate=lambda path, _: ".experts." in path and "proj" in path
+        )
     if quantization:
         nn.quantize(model, **quantization)
         config["quantization"] = quantization
@@ -202,9 +330,12 @@ def vision_logprobs(folder, messages, images, output):
         prompt = np.array(inputs.pop("input_ids"))[0].tolist()
         kept = ("pixel_attention_mask", "image_grid_thw")
         extras = {key: mx.array(np.array(value)) for key, value in inputs.items() if key in kept}
-        logits = model(
-            mx.array([prompt + output[:-1]]), mx.array(np.array(inputs["pixel_values"])), **extras
-        ).logits
+        ids, pixels = mx.array([prompt + output[:-1]]), inputs["pixel_values"]
+        if model.config.model_type == "gemma4":
+            extras["mm_token_type_ids"] = (ids == model.config.image_token_id).astype(mx.int32)
+        is_ragged = isinstance(pixels, list) and len({each.shape for each in pixels}) > 1
+        pixels = [mx.array(each) for each in pixels] if is_ragged else mx.array(np.array(pixels))
+        logits = model(ids, pixels, **extras).logits
         return prompt, _logprobs(logits[0, len(prompt) - 1 :])
 
 
