@@ -48,7 +48,10 @@ def test_every_export_and_every_key_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     configs = (threaded_engine.EngineConfig, threaded_engine.GenerationConfig)
     keys = [field.metadata["key"] or field.name for config in configs for field in dataclasses.fields(config)]
-    assert [name for name in [*threaded_engine.__all__, *keys] if name not in manual] == []
+    code = " ".join(re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", manual, flags=re.DOTALL)))
+    assert set(threaded_engine.__all__) - set(re.findall(r"\w+", code)) == set()
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
+    assert set(keys) - {"$schema"} - set(re.findall(r"`(\w+)`", first_cells)) == set()
 
 
 def test_every_link_leads_somewhere():

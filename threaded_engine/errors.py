@@ -36,9 +36,19 @@ def describe(error: BaseException) -> str:
     return text if isinstance(error, EngineError) else f"{type(error).__name__}: {text}".rstrip(": ")
 
 
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The known name that was most likely meant, if any is close: a wrong hint is worse than none."""
+    typed, names = _letters(str(name)[:100]), {_letters(each): each for each in known}
+    transposed = [each for each in names if sorted(each) == sorted(typed)]
+    close = [typed] if typed in names else transposed or difflib.get_close_matches(typed, names, 1, 0.8)
+    return names[close[0]] if close else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name."""
-    typed, names = str(name)[:100], list(known)
-    transposed = [each for each in names if sorted(each) == sorted(typed)]
-    nearest = transposed or difflib.get_close_matches(typed, names, n=1, cutoff=0.6)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+    meant = nearest(name, known)
+    return f"; did you mean {meant!r}?" if meant else ""

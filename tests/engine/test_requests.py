@@ -105,7 +105,8 @@ def test_a_long_prompt_delays_a_stream_by_one_chunk_at_most(scripted, backend):
     stream = scripted.reload("a", prefill_chunk_size=100).started([1])
     scripted.run([2] * 4000, max_tokens=1)
     scripted.engine.abort_request(stream)
-    assert all(step[0][1] == 1 and sum(count for _, count in step) <= 100 for step in backend.steps)
+    prefills = [step for step in list(backend.steps) if any(count > 1 for _, count in step)]
+    assert [[count for _, count in step] for step in prefills] == [[1, 99]] * 40 + [[1, 40]]
 
 
 def test_a_request_without_max_tokens_fills_the_context(scripted):

@@ -50,7 +50,7 @@ def test_a_file_reads_as_the_clean_one(tmp_path, saved):
             "line 2: generation.temprature .* 'temperature'",
         ),
         ('{"model": "m", "gpu_memory_utilization": NaN}', "line 1, column 42"),
-        ('{"model": "m", "mode": "Local"}', "did you mean 'local'"),
+        ('{"model": "m", "mode": "lokal"}', "did you mean 'local'"),
         ('{"model": "m", "speculative_mode": "eagle"}', "'eagle' is not supported"),
         ('{"model": "m", "speculative_mode": "small_draft"}', "additional_models"),
         ('{"model": "m", "spec_tree_width": 2}', "spec_tree_width is not supported"),

@@ -31,6 +31,7 @@ class LocalBackend:
         self._hosts_device: mx.Device | None = None
 
     def select_device(self, device: str) -> None:
+        device = device.lower() if isinstance(device, str) else device
         if device not in ("auto", "cpu", "gpu"):
             raise ConfigError(f"device must be 'auto', 'cpu' or 'gpu', not {device!r}")
         if device != "cpu" and mx.is_available(mx.gpu):

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import orjson
 
-from ..errors import ConfigError, RequestError, suggest
-from . import rules
+from ..errors import ConfigError, RequestError
+from . import hints, rules
 from .generation import GenerationConfig
 from .reading import MAX_BYTES, read_document
 from .rules import ANYTHING, FLAG, OBJECT, TEXT, InvalidValue, Rule, choice, integer, list_of, number, setting
@@ -35,7 +35,7 @@ def _check_additional_model(value: Any) -> str | list[str]:
 
 
 def _check_speculative_mode(value: Any) -> str:
-    if value in ("eagle", "medusa"):
+    if isinstance(value, str) and value.lower() in ("eagle", "medusa"):
         raise InvalidValue(f"{value!r} is not supported; use 'ngram' or 'small_draft'")
     return _SPECULATIVE_MODES.check(value)
 
@@ -204,14 +204,16 @@ def _as_keys(config: EngineConfig) -> dict[str, Any]:
     fields = rules.fields_by_key(config)
     names = {field.name for field in fields.values()}
     for name in vars(config).keys() - names:
-        raise ConfigError(f"{name} is not a known key{suggest(name, names)}")
+        raise ConfigError(
+            f"{name} is not a known key{hints.about_key(name, names, rules.fields_by_key(GenerationConfig))}"
+        )
     checked = _checked(rules.values_of(config))
     return {key: checked[field.name] for key, field in fields.items() if field.name in checked}
 
 
 def _checked(values: Mapping[str, Any], lines: Mapping[tuple[str, ...], int] | None = None) -> dict[str, Any]:
     try:
-        return rules.check_values(EngineConfig, values)
+        return rules.check_values(EngineConfig, values, rules.fields_by_key(GenerationConfig))
     except InvalidValue as error:
         line = lines and (lines.get(error.path) or lines.get(error.path[:-1]))
         raise ConfigError(f"line {line}: {error}" if line else str(error)) from None

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from ..errors import ConfigError
-from .rules import MAX_DEPTH
+from .rules import TOO_DEEP, InvalidValue, check_depth
 
 MAX_BYTES = 1 << 20
 
@@ -35,10 +35,11 @@ def read_document(source: str | bytes) -> Document:
     text = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     if not text.strip():
         raise ConfigError('the config is empty; the least is {"model": "..."}')
-    lines = _locate_keys(text)
     try:
         values = orjson.loads(text)
     except orjson.JSONDecodeError as error:
+        if "depth" in error.msg:  # the parser's own limit, far past ours
+            raise ConfigError(f"line {error.lineno}: the config {TOO_DEEP}") from None
         hint = _LOOKALIKES.get(text[error.pos : error.pos + 1])
         raise ConfigError(
             f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
@@ -46,7 +47,11 @@ def read_document(source: str | bytes) -> Document:
         ) from None
     if not isinstance(values, dict):
         raise ConfigError('a config must be a JSON object, such as {"model": "..."}')
-    return Document(values, lines)
+    try:
+        check_depth(values)
+    except InvalidValue as error:
+        raise ConfigError(f"the config {error}") from None
+    return Document(values, _locate_keys(text))
 
 
 def _decode(source: str | bytes) -> str:
@@ -71,19 +76,17 @@ def _blank(match: re.Match[str]) -> str:
 
 
 def _locate_keys(text: str) -> dict[tuple[str, ...], int]:
-    """Also refuses what a JSON parser lets pass: duplicate keys and deep nesting."""
+    """In valid JSON. Also refuses duplicate keys, which a parser lets pass."""
     lines: dict[tuple[str, ...], int] = {}
     scopes: list[dict[str, int]] = []  # the keys so far of each open object or list
     line = 1
     for match in _STRUCTURE.finditer(text):
         if match[0] in ("{", "["):
             scopes.append({})
-            if len(scopes) > MAX_DEPTH:
-                raise ConfigError(f"line {line}: the config is nested more than {MAX_DEPTH} deep")
         elif match[0] in ("}", "]"):
-            del scopes[-1:]
-        elif match[2] and scopes:
-            key = _unquote(match[1])
+            scopes.pop()
+        elif match[2]:
+            key = orjson.loads(match[1])
             if key in scopes[-1]:
                 raise ConfigError(
                     f"line {line}: duplicate key {key!r}, also on line {scopes[-1][key]}; keep one"
@@ -92,10 +95,3 @@ def _locate_keys(text: str) -> dict[tuple[str, ...], int]:
             lines[tuple(next(reversed(scope)) for scope in scopes if scope)] = line
         line += match[0].count("\n")
     return lines
-
-
-def _unquote(literal: str) -> str:
-    try:
-        return orjson.loads(literal)
-    except orjson.JSONDecodeError:
-        return literal  # the parser reports it, with its column

@@ -4,14 +4,16 @@ import dataclasses
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import orjson
 
 from ..errors import suggest
+from . import hints
 
 MAX_DEPTH = 64
+TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 
 
 class InvalidValue(ValueError):
@@ -75,17 +77,18 @@ def _check_text(value: Any) -> str:
     return _check_json(value)
 
 
-def _check_depth(value: Any, depth: int) -> None:
+def check_depth(value: Any, depth: int = 0) -> None:
+    """`depth` counts the lists and objects around the value."""
     if isinstance(value, dict | list | tuple):
         if depth >= MAX_DEPTH:
-            raise InvalidValue(f"is nested more than {MAX_DEPTH} deep")
+            raise InvalidValue(TOO_DEEP)
         for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)
+            check_depth(item, depth + 1)
 
 
 def _check_json(value: Any) -> Any:
     """A private copy of any JSON value."""
-    _check_depth(value, 0)
+    check_depth(value)
     try:
         return orjson.loads(orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS))
     except orjson.JSONEncodeError as error:
@@ -105,11 +108,13 @@ ANYTHING = Rule(_check_json, {})
 
 
 def choice(*options: str) -> Rule:
+    """One of some lower-case words, typed in any case."""
+
     def check(value: Any) -> str:
-        if not isinstance(value, str) or value not in options:
+        if not isinstance(value, str) or value.strip().lower() not in options:
             problem = refuse("one of " + ", ".join(map(repr, options)), value).problem
             raise InvalidValue(problem + suggest(value, options))
-        return value
+        return value.strip().lower()
 
     return Rule(check, {"enum": list(options)})
 
@@ -137,12 +142,14 @@ def fields_by_key(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.metadata["key"] or field.name: field for field in dataclasses.fields(cls)}
 
 
-def check_values(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are set, in normal form, by field name."""
+def check_values(cls: Any, values: Mapping[str, Any], generation: Collection[str] = ()) -> dict[str, Any]:
+    """The values that are set, in normal form, by field name. `generation` is for the hints."""
     fields, checked = fields_by_key(cls), {}
     for key, value in values.items():
         if key not in fields:
-            raise InvalidValue(f"is not a known key{suggest(key, fields)}", str(key)[:100])
+            raise InvalidValue(
+                f"is not a known key{hints.about_key(key, fields, generation)}", str(key)[:100]
+            )
         if value is not None:
             try:
                 checked[fields[key].name] = fields[key].metadata["rule"].check(value)

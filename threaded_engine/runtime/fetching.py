@@ -20,7 +20,10 @@ def fetch_config(backend: Backend, config: EngineConfig, serving: FetchedConfig 
 
 def _fetch(backend: Backend, config: EngineConfig, serving: FetchedConfig | None) -> FetchedConfig:
     def fetch(name: str, known: Checkpoint | None) -> Checkpoint:
-        return known if known and known.name == name else backend.fetch(name)
+        # A model whose folder has been removed may be in memory still, and then takes new settings.
+        if known and known.name == name and not (known.changed() and known.folder.exists()):
+            return known
+        return backend.fetch(name)
 
     checkpoint = fetch(str(config.model), serving.checkpoint if serving else None)
     estimate, draft = backend.estimate(checkpoint, config.quantization), None

@@ -5,7 +5,6 @@ import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ...errors import ConfigError, describe
 from .folder import INDEX, read_index, weight_files
@@ -30,8 +29,13 @@ def locate(model: str, revision: str | None, vet: Callable[[Path], object]) -> P
 
 def _cached(model: str, revision: str | None) -> Path | None:
     """A complete copy in the cache is used as it is: no network, and no model that changes unasked."""
+    from huggingface_hub import snapshot_download
+
     with contextlib.suppress(OSError, ValueError):
-        folder = _snapshot(model, revision, ["config.json"], local_files_only=True)
+        found = snapshot_download(
+            model, revision=revision, allow_patterns="config.json", local_files_only=True
+        )
+        folder = Path(str(found))
         needed = [folder / "config.json", *weight_files(folder)]
         if len(needed) > 1 and all(path.exists() for path in needed) and any(folder.glob("tokenizer*")):
             return folder
@@ -55,8 +59,10 @@ def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -
 def _fetch_files(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors
 
+    from .transfer import snapshot
+
     try:
-        return _snapshot(model, revision, patterns)
+        return snapshot(model, revision, patterns, _UNWANTED)
     except errors.GatedRepoError:
         raise ConfigError(
             f"the model {model} is gated: ask for access on its Hugging Face page, then log in with "
@@ -75,12 +81,3 @@ def _fetch_files(model: str, revision: str | None, patterns: list[str]) -> Path:
             f"the model {model} is not a folder, and cannot be downloaded from Hugging Face{pinned}: "
             f"{describe(error)}"
         ) from None
-
-
-def _snapshot(model: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
-    from huggingface_hub import snapshot_download
-
-    found = snapshot_download(
-        model, revision=revision, allow_patterns=patterns, ignore_patterns=_UNWANTED, **options
-    )
-    return Path(str(found))
