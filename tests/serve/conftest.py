@@ -3,7 +3,9 @@ import json
 import pytest
 
 from support.real_models import SMALL
+from support.scripted_server import ScriptedServer
 from support.server import Server
+from threaded_serve.http import unknown
 
 
 @pytest.fixture(scope="package")
@@ -21,3 +23,18 @@ def reconfigure(server):
     original = server.http.get("/admin/config").json()
     yield lambda **changes: server.http.put("/admin/config", json=original | changes).raise_for_status()
     server.http.put("/admin/config", json=original).raise_for_status()
+
+
+@pytest.fixture(scope="package")
+def scripted_server():
+    with ScriptedServer(speculative_mode="disable") as running:
+        yield running
+
+
+@pytest.fixture
+def served(scripted_server, monkeypatch):
+    """A server whose model says "Hi" until it is told otherwise, and which has logged no notice yet."""
+    monkeypatch.setattr(unknown, "_noticed", set())
+    scripted_server.backend.say("Hi")
+    scripted_server.requests.clear()
+    return scripted_server

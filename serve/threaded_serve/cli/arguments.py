@@ -73,10 +73,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     measure.add_argument("--streams", type=_whole(1, 4096), nargs="+", default=[1, 8])
     measure.add_argument("--json", action="store_true", help="print JSON, not a table")
 
-    config = command("config", commands.config, "Check a config and print it as JSON. No weights are loaded.")
+    config = command("config", commands.config, "Check a config and print it as JSON.")
     output = config.add_mutually_exclusive_group()
-    output.add_argument(
-        "--complete", action="store_true", help="fetch and check the model too, and fill every value"
-    )
+    output.add_argument("--complete", action="store_true", help="load the model too, and fill every value")
     output.add_argument("--schema", action="store_true", help="print the JSON Schema of a config instead")
     return parser.parse_args(argv)

@@ -49,7 +49,7 @@ def config(arguments: argparse.Namespace) -> None:
     if model.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(model)):
         raise EngineError(f"the model folder {model} does not exist")
     if arguments.complete:
-        with Engine(checked, device=arguments.device, lazy_load=True) as engine:
+        with Engine(checked, device=arguments.device, lazy_load=False) as engine:
             checked = dataclasses.replace(
                 engine.get_complete_engine_config(), lazy_load=bool(checked.lazy_load)
             )

@@ -63,9 +63,7 @@ def _user_turn(text: str, images: list[str]) -> dict[str, Any]:
 def _read_stdin() -> str:
     data = sys.stdin.buffer.read()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
-            "\r\n", "\n"
-        )
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise RequestError(f"standard input is not UTF-8 text: {error}") from None
 

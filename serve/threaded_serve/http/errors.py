@@ -16,6 +16,10 @@ _TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_HOW_TO_LOAD = '; PUT a config such as {"model": "ID"} to /admin/config, or save the --config file'
+# Clients know these errors by each vendor's words, and recover from them.
+_OPENAI_WORDS = {"context_length_exceeded": "This model's maximum context length is exceeded: "}
+_ANTHROPIC_WORDS = {"context_length_exceeded": "prompt is too long (context_length_exceeded): "}
 
 
 class ApiError(Exception):
@@ -30,21 +34,26 @@ class ApiError(Exception):
     def of(cls, error: "EngineError | ApiError") -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, RequestError) and error.code == "not_ready":
+            # The engine's advice is for a Python host.
+            problem, advised, _ = str(error).partition("; call reload()")
+            return cls(503, problem + (_HOW_TO_LOAD if advised else ""), code=error.code)
         if isinstance(error, RequestError):
-            status = 429 if isinstance(error, OverloadedError) else 503 if error.code == "not_ready" else 400
-            return cls(status, str(error), code=error.code)
+            return cls(429 if isinstance(error, OverloadedError) else 400, str(error), code=error.code)
         return cls(400 if isinstance(error, ConfigError) else 503, str(error))
 
     def for_openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        message = _OPENAI_WORDS.get(self.code or "", "") + self.message
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def for_anthropic(self) -> dict[str, Any]:
-        message = f"{self.code}: {self.message}" if self.code == "context_length_exceeded" else self.message
-        return {
-            "type": "error",
-            "error": {"type": _TYPES.get(self.status, "invalid_request_error"), "message": message},
+        error = {
+            "type": _TYPES.get(self.status, "invalid_request_error"),
+            "message": _ANTHROPIC_WORDS.get(self.code or "", "") + self.message,
         }
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": error | details}
 
     def response(self, path: str) -> Response:
         body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()

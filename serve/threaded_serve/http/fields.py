@@ -1,4 +1,4 @@
-"""Reads a JSON body so that every parameter is either used or refused by name."""
+"""Reads a JSON body so that every field is honoured, passed on purpose, or refused by name."""
 
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -6,8 +6,11 @@ from typing import Any, NoReturn
 import orjson
 
 from .errors import ApiError
+from .unknown import notice, objection
 
-_MAX_DEPTH = 64
+Json = dict[str, Any]
+
+MAX_FIELDS = 1024
 _NAMES = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
 
 
@@ -18,23 +21,10 @@ class Fields:
         self._where = where
         if not isinstance(values, dict):
             raise ApiError(400, f"{where or 'the body'} must be a JSON object", param=where or None)
+        if len(values) > MAX_FIELDS:
+            raise ApiError(400, f"{where or 'the body'} has more fields than the limit of {MAX_FIELDS:,}")
         self._left = {key: value for key, value in values.items() if value is not None}
-
-    @classmethod
-    def parse(cls, body: bytes) -> "Fields":
-        try:
-            values = orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
-        except orjson.JSONDecodeError as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        level = [values]
-        for _ in range(_MAX_DEPTH + 1):
-            containers = [item for item in level if isinstance(item, dict | list)]
-            level = [
-                item for each in containers for item in (each.values() if isinstance(each, dict) else each)
-            ]
-        if containers:
-            raise ApiError(400, f"the body is nested more than {_MAX_DEPTH} deep")
-        return cls(values)
+        self._known: set[str] = set()
 
     def path(self, key: str) -> str:
         return f"{self._where}.{key}" if self._where else key
@@ -44,6 +34,7 @@ class Fields:
 
     def take(self, key: str, *kinds: type, required: bool = False) -> Any:
         """With no `kinds`, any type is taken: the engine checks the value."""
+        self._known.add(key)
         value = self._left.pop(key, None)
         if value is None and required:
             self.refuse(key, "is required")
@@ -51,7 +42,8 @@ class Fields:
             self.refuse(key, "must be " + " or ".join(_NAMES[kind] for kind in kinds))
         return value
 
-    def take_all(self, *keys: str) -> dict[str, Any]:
+    def take_all(self, *keys: str) -> Json:
+        self._known.update(keys)
         return {key: self._left.pop(key) for key in keys if key in self._left}
 
     def one_of(self, key: str, *options: Any, required: bool = False) -> Any:
@@ -73,10 +65,27 @@ class Fields:
             yield (child := Fields(item, f"{self.path(key)}[{index}]"))
             child.finish()
 
+    def each(self, key: str, *, required: bool = False) -> Iterator["Fields"]:
+        return self.children(key, self.take(key, list, required=required))
+
     def let_pass(self, *keys: str) -> None:
-        """Only for parameters that cannot change the answer."""
+        """Only where ignoring a field is a fair reading of it."""
         self.take_all(*keys)
 
+    def leave_out(self, message: str, name: str) -> None:
+        """Passes over the rest of this object, with a notice."""
+        notice(message, name)
+        self._left.clear()
+
+    def forbid(self, reason: str, *keys: str) -> None:
+        for key in self.take_all(*keys):
+            self.refuse(key, f"is not supported: {reason}")
+
     def finish(self) -> None:
-        for key in self._left:
-            self.refuse(key[:100], "is not a supported parameter")
+        """Clients add top-level fields all the time. An unknown one deeper down may be content."""
+        for key, value in self._left.items():
+            if problem := objection(key, value, self._known):
+                self.refuse(key[:100], problem)
+            if self._where:
+                self.refuse(key[:100], "is not a supported parameter")
+            notice("an unknown field of a request is ignored", key)

@@ -5,7 +5,7 @@ import asyncio
 import httpx
 
 from .errors import ApiError
-from .exchange import Json
+from .fields import Json
 
 # For all of one request's images together.
 MAX_BYTES = 32 << 20

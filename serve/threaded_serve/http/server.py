@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -13,8 +14,11 @@ from threaded_engine import AsyncEngine, EngineConfig, EngineError
 
 from .app import Service
 from .guards import Policy
+from .intake import THREADS
 
 logger = logging.getLogger("threaded_engine.serve")
+
+_LAST_EVENT_SECONDS = 1  # for clients to read that their requests were aborted
 
 
 class _QuietServer(uvicorn.Server):
@@ -30,6 +34,11 @@ class _QuietServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    def drop_connections(self) -> None:
+        """Each request then ends as if its client had hung up. uvicorn would cancel it, with a traceback."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -51,7 +60,9 @@ async def serve(
     loop, stopping, hurrying = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, lambda: (hurrying if stopping.is_set() else stopping).set())
+    loop.set_default_executor(ThreadPoolExecutor(THREADS))
     service = Service(engine, policy)
+    service.intake.starting = True
     settings = uvicorn.Config(
         service.app(),
         lifespan="off",
@@ -61,7 +72,6 @@ async def serve(
         access_log=False,
         date_header=False,  # the main loop would have to tick to keep it right
         timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
-        timeout_graceful_shutdown=int(drain_seconds) + 3,
     )
     server = _QuietServer(settings, stopping)
 
@@ -73,14 +83,17 @@ async def serve(
         except EngineError:
             stopping.set()
             raise
-        service.started = True
+        service.intake.starting = False
         logger.info("ready: %s", (await engine.metrics())["model"])
 
     async def end_stragglers() -> None:
         await stopping.wait()
+        service.intake.stopping = True
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(hurrying.wait(), drain_seconds)
         await engine.close()
+        await asyncio.sleep(_LAST_EVENT_SECONDS)
+        server.drop_connections()
 
     loading, draining = asyncio.ensure_future(load()), asyncio.ensure_future(end_stragglers())
     try:

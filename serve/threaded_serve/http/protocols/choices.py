@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from threaded_engine import RequestOutput, TokenLogprob
 
 from ..errors import ApiError
-from ..exchange import Exchange, Json, new_id
-from ..fields import Fields
+from ..exchange import Exchange, new_id
+from ..fields import Fields, Json
 
 Place = tuple[int, int]  # the prompt's index and the choice's
 

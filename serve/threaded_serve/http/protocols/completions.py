@@ -4,11 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from threaded_engine import RequestOutput, TokenData, TokenLogprob
+import orjson
 
-from ..exchange import Json, logprob_entry
-from ..fields import Fields
+from threaded_engine import RequestOutput, TextData, TokenData, TokenLogprob
+
+from ..exchange import logprob_entry
+from ..fields import Fields, Json
 from .choices import ChoicesExchange, Place
+
+MAX_PROMPTS = 2048
+MAX_CHOICES = 16_384
+MAX_SETTINGS_BYTES = 16 << 20  # each prompt gets a copy of the settings
 
 
 class Completion(ChoicesExchange):
@@ -26,8 +32,18 @@ class Completion(ChoicesExchange):
         if self._echo and (alternatives is not None or not isinstance(job.prompts[0], str)):
             body.refuse("echo", "is supported only for text prompts, and without logprobs")
         body.one_of("best_of", self.choices_per_prompt)
-        body.one_of("suffix", "")
+        if suffix := body.take("suffix", str):
+            if self._echo or not isinstance(job.prompts[0], str):
+                body.refuse("suffix", "goes only with text prompts, and without echo")
+            job.prompts = [TextData(text, suffix=suffix) for text in job.prompts]
         body.finish()
+        if len(job.prompts) * self.choices_per_prompt > MAX_CHOICES:
+            body.refuse("n", f"times the number of prompts is over the limit of {MAX_CHOICES:,} choices")
+        if len(job.prompts) * len(orjson.dumps(job.generation)) > MAX_SETTINGS_BYTES:
+            limit = f"the limit of {MAX_SETTINGS_BYTES >> 20} MiB"
+            body.refuse(
+                "prompt", f"has too many items: the settings, counted once for each, are over {limit}"
+            )
         self._offsets: Counter[Place] = Counter()
 
     def delta_choices(self, prompt_index: int, output: RequestOutput, first: bool) -> Iterator[Json]:
@@ -63,6 +79,8 @@ class Completion(ChoicesExchange):
 def _read_prompts(body: Fields) -> list[Any]:
     prompt = body.take("prompt", str, list, required=True)
     kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
+    if isinstance(prompt, list) and kinds != {int} and len(prompt) > MAX_PROMPTS:
+        body.refuse("prompt", f"has {len(prompt):,} prompts, over the limit of {MAX_PROMPTS:,}")
     if kinds == {str}:
         return [prompt] if isinstance(prompt, str) else prompt
     if kinds not in ({int}, {list}):

@@ -1,0 +1,53 @@
+"""The routes under /admin."""
+
+import asyncio
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from threaded_engine import AsyncEngine, ConfigError, EngineConfig
+
+from .errors import ApiError, json_response
+from .intake import Intake
+
+
+class Admin:
+    def __init__(self, engine: AsyncEngine, intake: Intake) -> None:
+        self._engine, self._intake = engine, intake
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/admin/config", self._config, methods=["GET", "PUT"]),
+            Route("/admin/unload", self._unload, methods=["POST"]),
+            Route("/admin/reset", self._reset, methods=["POST"]),
+            Route("/admin/metrics", self._metrics),
+        ]
+
+    async def _config(self, request: Request) -> Response:
+        complete = request.query_params.get("complete", "false").lower()
+        if complete not in ("true", "false", "1", "0"):
+            raise ApiError(400, "complete must be true or false", param="complete")
+        if request.method == "PUT":
+            await self._engine.reload(await asyncio.to_thread(EngineConfig.from_json, await request.body()))
+        read = (
+            self._engine.get_complete_engine_config
+            if complete in ("true", "1")
+            else self._engine.get_engine_config
+        )
+        try:
+            return json_response(orjson.Fragment((await read()).asjson()))
+        except ConfigError:
+            raise ApiError(503, "no config is in force; PUT one to /admin/config", code="not_ready") from None
+
+    async def _unload(self, request: Request) -> Response:
+        await self._engine.unload()
+        return json_response({"status": "unloaded"})
+
+    async def _reset(self, request: Request) -> Response:
+        await self._engine.reset()
+        return json_response({"status": (await self._intake.metrics())["state"]})
+
+    async def _metrics(self, request: Request) -> Response:
+        return json_response(await self._intake.metrics())

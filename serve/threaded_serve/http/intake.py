@@ -1,0 +1,89 @@
+"""Takes a request from its bytes to a job that the engine can accept."""
+
+import asyncio
+import bisect
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
+
+from threaded_engine import AsyncEngine
+
+from .bodies import SMALL_BODY_BYTES, parse_json, read_json_bytes
+from .errors import ApiError
+from .fields import Fields
+from .job import Job
+from .remote_images import fetch_images
+
+# Requests take turns at threads with others of their own size only. Large ones get few, because
+# every busy thread makes the event loop wait longer for the GIL.
+_LANE_BYTES = (SMALL_BODY_BYTES, 1 << 20)
+_LANE_THREADS = (64, 8, 2)
+THREADS = sum(_LANE_THREADS) + 8  # the rest build replies
+
+
+class Reading(Protocol):
+    job: Job
+
+
+R = TypeVar("R", bound=Reading)
+
+
+class Intake:
+    def __init__(self, engine: AsyncEngine, image_hosts: tuple[str, ...]) -> None:
+        self._engine, self._image_hosts = engine, image_hosts
+        self._lanes = [asyncio.Semaphore(threads) for threads in _LANE_THREADS]
+        self._polling = asyncio.Lock()
+        self.starting = False  # the server's first load is running
+        self.stopping = False
+
+    async def read(self, request: Request, protocol: Callable[[Fields], R]) -> tuple[R, asyncio.Semaphore]:
+        """Also gives the request's lane, to hold while the engine prepares the job."""
+        body = await read_json_bytes(request)
+        lane = bisect.bisect_left(_LANE_BYTES, len(body))
+        async with self._lanes[lane]:
+            reading = await asyncio.to_thread(lambda: protocol(Fields(parse_json(body))))
+        await self.wait_for_load(request)
+        if reading.job.remote_images:
+            await fetch_images(reading.job.remote_images, self._image_hosts)
+        # A few bytes can unpack to a large image.
+        return reading, self._lanes[max(lane, 1) if reading.job.has_images else lane]
+
+    async def metrics(self) -> dict[str, Any]:
+        return await self._engine.metrics() | ({"state": "loading"} if self.starting else {})
+
+    async def wait_for_load(self, request: Request) -> None:
+        """Clients give up on a 503 within seconds, and a load can take minutes."""
+        if await self._loading():
+            await unless_hung_up(request.receive, self._poll())
+
+    async def _loading(self) -> bool:
+        return (await self.metrics())["state"] == "loading"
+
+    async def _poll(self) -> None:
+        async with self._polling:
+            while await self._loading():
+                if self.stopping:
+                    raise ApiError(503, "the server is shutting down", code="not_ready")
+                await asyncio.sleep(0.05)
+
+
+async def unless_hung_up(receive: Receive, work: Awaitable[None]) -> None:
+    """Cancels `work` and raises ClientDisconnect if the client leaves first."""
+    working, hanging_up = asyncio.ensure_future(work), asyncio.ensure_future(_disconnect(receive))
+    try:
+        await asyncio.wait([working, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hanging_up.cancel()
+        working.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await working
+    if working.cancelled():
+        raise ClientDisconnect
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

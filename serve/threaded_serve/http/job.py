@@ -1,0 +1,125 @@
+"""The one internal request, which every protocol's body is read into."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from threaded_engine import ChatData, RequestOutput
+
+from .errors import ApiError
+from .fields import Fields, Json
+from .toolbox import Toolbox
+
+# The same in every protocol; some are extensions to one or another.
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "ignore_eos",
+    "stop_token_ids",
+    "priority",
+)
+_BOOKKEEPING = (
+    "user",
+    "metadata",
+    "client_metadata",
+    "store",
+    "safety_identifier",
+    "service_tier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+)
+_THINKING_BUDGETS = {
+    "none": 0,
+    "minimal": 128,
+    "low": 1024,
+    "medium": 4096,
+    "high": None,
+    "xhigh": None,
+    "max": None,
+}
+
+
+@dataclass
+class Job:
+    prompts: list[Any] = field(default_factory=list)
+    generation: Json = field(default_factory=dict)
+    template_kwargs: Json = field(default_factory=dict)
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    effort: str | None = None
+    stream: bool = False
+    one_call: bool = False  # at most one tool call per choice
+    prompt_only: bool = False  # the prompt is read, and nothing is answered
+    hides_thinking: bool = False
+    has_images: bool = False
+    remote_images: list[Json] = field(default_factory=list)  # parts whose "url" is still to be fetched
+
+    def read_common(self, body: Fields) -> None:
+        body.take("model", str)
+        self.stream = bool(body.take("stream", bool))
+        self.generation |= body.take_all(*_SAMPLING_KEYS)
+        body.let_pass(*_BOOKKEEPING)
+        self.prompt_only = bool(body.child("prompt_cache_options").take("prewarm", bool))
+
+    def read_max_tokens(self, body: Fields, *keys: str, least: int = 1) -> None:
+        """The first of `keys` that is set."""
+        for key in reversed(keys):
+            if (count := body.take(key)) is not None:
+                if type(count) not in (int, float) or count < least or count % 1:
+                    body.refuse(key, f"must be a whole number from {least} up")
+                self.generation["max_tokens"] = count
+        self.prompt_only |= self.generation.get("max_tokens") == 0
+        if self.prompt_only:
+            self.generation["max_tokens"] = 1  # the engine's least; `as_asked` drops it
+
+    def read_effort(self, fields: Fields, key: str) -> None:
+        """The last one in a request holds."""
+        self.effort = fields.one_of(key, *_THINKING_BUDGETS) or self.effort
+
+    def limit_thinking(self, budget: int | None) -> None:
+        self.generation.setdefault("thinking_budget", budget)
+        self.template_kwargs.setdefault("enable_thinking", budget != 0)
+
+    def image(self, url: str) -> Json:
+        """The only way from a client's text to an image part: it never names a file."""
+        self.has_images = True
+        if url[:5].lower() == "data:":
+            return {"type": "image_url", "image_url": {"url": url}}
+        self.remote_images.append(part := {"type": "image", "url": url})
+        return part
+
+    def set_chat(self, messages: list[Json]) -> None:
+        """Call once the tools and the settings have been read."""
+        if self.effort:
+            self.limit_thinking(_THINKING_BUDGETS[self.effort])
+        chat = ChatData(
+            messages,
+            tools=self.toolbox.functions(),
+            tool_choice=self.toolbox.choice,
+            template_kwargs=self.template_kwargs,
+            parallel_tool_calls=not self.one_call,
+        )
+        self.prompts = [chat]
+
+    def as_asked(self, output: RequestOutput) -> RequestOutput:
+        """An output without what the client ruled out."""
+        if output.finish_reason == "abort":
+            raise ApiError(503, "the request was aborted by an unload, a reset or a shutdown", code="aborted")
+        return _without_answer(output) if self.prompt_only else output
+
+
+def _without_answer(output: RequestOutput) -> RequestOutput:
+    return RequestOutput(
+        output.request_id,
+        output.index,
+        output.model,
+        finish_reason=output.finish_reason and "length",
+        finished=output.finished,
+        prompt_tokens=output.prompt_tokens,
+        cached_tokens=output.cached_tokens,
+    )

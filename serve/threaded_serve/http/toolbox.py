@@ -1,0 +1,111 @@
+"""A request's tools. The model sees plain functions, whatever kind the client declared."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import ApiError
+from .fields import Fields, Json
+from .unknown import near_miss, notice
+
+_FREE_TEXT = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True)
+class Tool:
+    """As the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False  # it takes free text, which the model gives as the argument `input`
+
+    @property
+    def function_name(self) -> str:
+        return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self.choice: Any = None  # in the engine's shape
+        self._tools: dict[str, Tool] = {}
+        self._functions: dict[str, Json] = {}
+        self.withdrawn: set[str] = set()
+
+    def functions(self) -> list[Json]:
+        offered = (function for name, function in self._functions.items() if name not in self.withdrawn)
+        return [{"type": "function", "function": function} for function in offered]
+
+    def called(self, function_name: str) -> Tool:
+        """A model may call a name that nobody declared."""
+        return self._tools.get(function_name) or Tool(function_name)
+
+    def add_function(
+        self, fields: Fields, schema_key: str, *, namespace: str | None = None, notes: Iterable[str] = ()
+    ) -> None:
+        tool = Tool(fields.take("name", str, required=True), namespace)
+        details = {"parameters": fields.take(schema_key, dict), "strict": fields.take("strict", bool)}
+        fields.let_pass("output_schema")
+        self._add(tool, fields, details, notes)
+
+    def add_custom(
+        self, fields: Fields, form: Fields, *, namespace: str | None = None, notes: Iterable[str] = ()
+    ) -> None:
+        """`form` may give a grammar for the text."""
+        tool = Tool(fields.take("name", str, required=True), namespace, custom=True)
+        if definition := form.take("definition", str):
+            notes = [*notes, f"The input must match this {form.take('syntax', str, required=True)} grammar:"]
+            notes.append(definition)
+            notice("a custom tool's grammar is shown to the model, but not enforced", tool.name)
+        self._add(tool, fields, {"parameters": _FREE_TEXT}, notes)
+
+    def _add(self, tool: Tool, fields: Fields, details: Json, notes: Iterable[str]) -> None:
+        if "direct" not in (fields.take("allowed_callers", list) or ["direct"]):
+            return fields.leave_out("a tool that only hosted code may call is left out", tool.name)
+        fields.let_pass("defer_loading", "async")  # with no tool search, every tool is shown from the start
+        description = "\n".join(filter(None, [fields.take("description", str), *notes]))
+        function = {"name": tool.function_name, "description": description or None, **details}
+        function = {key: value for key, value in function.items() if value is not None}
+        if self._functions.setdefault(tool.function_name, function) != function:
+            fields.refuse("name", "gives two different tools the same name")
+        self._tools[tool.function_name] = tool
+        self.withdrawn.discard(tool.function_name)
+        return None
+
+    def leave_out(self, fields: Fields, kind: str) -> None:
+        """For a tool that its vendor runs, or whose schema only its vendor's models know."""
+        if meant := near_miss(kind, ("function", "custom", "namespace")):
+            fields.refuse("type", f"is not supported as {kind!r}; did you mean {meant!r}?")
+        fields.leave_out("a built-in tool is left out", kind)
+
+    def force(self, wanted: Tool) -> None:
+        self.choice = {"type": "function", "function": {"name": self._find([wanted])[0]}}
+
+    def allow_only(self, wanted: list[Tool], mode: str) -> None:
+        self.withdrawn |= self._functions.keys() - self._find(wanted)
+        self.choice = mode
+
+    def _find(self, wanted: list[Tool]) -> list[str]:
+        """A choice may leave out the namespace."""
+        by_name = {tool.name: name for name, tool in self._tools.items()} | {
+            name: name for name in self._tools
+        }
+        for tool in wanted:
+            if tool.function_name not in by_name:
+                problem = f"tool_choice names {tool.function_name[:100]!r}, which is not among the tools"
+                raise ApiError(400, f"{problem} that this server can offer", param="tool_choice")
+        return [by_name[tool.function_name] for tool in wanted]
+
+
+def past_call(tool: Tool, call_id: str | None, given: Any) -> Json:
+    """A call in a conversation's history, in the engine's shape."""
+    arguments = {"input": given} if tool.custom else given
+    return {
+        "id": call_id,
+        "type": "function",
+        "function": {"name": tool.function_name, "arguments": arguments},
+    }
