@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.lib.responses_tool_runner import RegisteredFunction, ResponsesToolRunner
 from openai.types.responses import ResponseStreamEvent
 
 from support.agents import CLAUDE_CODE, CODEX
@@ -161,3 +162,17 @@ def test_text_that_is_merged_with_the_end_of_a_call_comes_after_it():
         ("and", None),
         ("{", False),
     ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_openais_tool_runner(served, stream):
+    def read(arguments):
+        served.backend.say("It is read.")
+        return f"the text of {arguments['path']}"
+
+    served.call("read", path="a")
+    runner = ResponsesToolRunner(functions=[RegisteredFunction(CODEX["tools"][0], read)])
+    assert (
+        runner.run(served.openai, {"model": "m", "input": "hi"}, stream=stream).output_text == "It is read."
+    )
+    assert "the text of a" in served.prompt()

@@ -150,7 +150,7 @@ RICH = LEAST | {
     RESPONSES: CODEX,
     MESSAGES: CLAUDE_CODE,
     MESSAGES + "/count_tokens": CLAUDE_CODE,
-    COMPLETIONS: {"prompt": [[1, 2], [3]], "echo": False, "logprobs": 1, "suffix": "", "stop": ["x"], "n": 2},
+    COMPLETIONS: {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "suffix": "", "stop": ["x"], "n": 2},
     CHAT: {
         "messages": [
             *content({"type": "text", "text": "hi"}),

@@ -49,6 +49,7 @@ def test_values_are_counted_wherever_the_chunks_end(value, size):
         (COMPLETIONS, lambda n: {"prompt": [[1]] * n, "max_tokens": 1}, 2, 100_000, "2,048"),
         (COMPLETIONS, lambda n: {"prompt": ["a"] * n, "max_tokens": 1, "n": 128}, 1, 129, "16,384"),
         (COMPLETIONS, lambda n: {"prompt": ["a"] * n, "stop_token_ids": [0] * 5000}, 2, 2000, "16 MiB"),
+        (COMPLETIONS, lambda n: {"prompt": ["a" * 8000] * n, "echo": True, "n": 128}, 1, 10, "10,000,000"),
     ],
 )
 def test_under_and_over_a_limit(served, route, body, under, over, limit):
@@ -112,8 +113,7 @@ def test_slow_requests_never_make_a_small_one_wait_for_a_thread(served, monkeypa
 
 
 def test_a_shutdown_is_quiet_when_clients_have_stopped_reading_or_writing(caplog):
-    body = json.dumps({"prompt": "x" * 8000, "echo": True, "n": 128, "stream": True, "max_tokens": 2})
-    body = body.replace('"' + "x" * 8000 + '"', json.dumps(["x" * 8000] * 8))
+    body = json.dumps({"prompt": ["x" * 8000] * 8, "echo": True, "n": 128, "stream": True, "max_tokens": 2})
     head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.socket() as deaf, socket.socket() as mute, ScriptedServer() as server:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)

@@ -228,7 +228,10 @@ def test_images_in_every_protocol(server, reconfigure):
     chat = [
         {
             "role": "user",
-            "content": [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}],
+            "content": [
+                {"type": "image_url", "image_url": {"url": url, "detail": "low"}},
+                {"type": "text", "text": question},
+            ],
         }
     ]
     with pytest.raises(openai.BadRequestError, match="text model"):
@@ -241,7 +244,7 @@ def test_images_in_every_protocol(server, reconfigure):
         == " Blue"
     )
     parts = [
-        {"type": "input_image", "image_url": url, "detail": "auto"},
+        {"type": "input_image", "image_url": url, "detail": "low"},
         {"type": "input_text", "text": question},
     ]
     assert (
@@ -284,3 +287,36 @@ def test_a_prompt_over_the_context_is_a_400_before_any_event(server, stream):
     with pytest.raises(anthropic.BadRequestError) as refusal:
         server.anthropic.messages.create(**long, max_tokens=1)
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
+
+
+def score(server, prompt, **settings):
+    body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 0} | settings
+    return server.http.post("/v1/completions", json=body).raise_for_status()
+
+
+def test_token_ids_are_scored_as_the_reference_scores_them(server):
+    start, ids = len(CASE["prompt_token_ids"]), CASE["prompt_token_ids"] + CASE["token_ids"][:7]
+    for extra in (0, 1):  # what comes next is the end token
+        (choice,) = score(server, ids, max_tokens=extra).json()["choices"]
+        columns = choice["logprobs"]
+        assert {len(column) for column in columns.values()} == {len(ids) + extra}
+        assert (columns["tokens"][0], columns["token_logprobs"][0], columns["top_logprobs"][0]) == (
+            "<|im_start|>",
+            None,
+            None,
+        )
+        assert columns["token_logprobs"][start : len(ids)] == pytest.approx(CASE["logprobs"][:7], abs=0.1)
+        assert (choice["text"], choice["finish_reason"]) == ("".join(columns["tokens"]), "length")
+    (choice,) = score(server, CASE["token_ids"][:7], logprobs=None).json()["choices"]
+    assert (choice["text"], choice["logprobs"]) == (CASE["text"], None)
+
+
+def test_text_is_scored_whole_and_streamed(server):
+    prompts, settings = ["Ice 🧊 is cold", "One"], {"n": 2, "max_tokens": 2}
+    choices = score(server, prompts, **settings).json()["choices"]
+    columns = choices[0]["logprobs"]
+    assert columns["text_offset"][columns["tokens"].index(" cold")] == prompts[0].index(" cold")
+    lines = score(server, prompts, **settings, stream=True).text.split("data: ")[1:-1]
+    streamed = [json.loads(line.partition("\n")[0])["choices"][0] for line in lines]
+    assert sorted(streamed, key=lambda choice: choice["index"]) == choices
+    assert score(server, prompts[0], logprobs=None).json()["choices"][0]["text"] == prompts[0]

@@ -47,7 +47,9 @@ class Answer(Response):
         async with EventStream(send) as stream:
             try:
                 async for index, output in outputs:
-                    await stream.write(encode(exchange.feed(index, exchange.job.as_asked(output))))
+                    events = exchange.feed(index, exchange.job.as_asked(output))
+                    large = output.prompt_logprobs is not None
+                    await stream.write(await asyncio.to_thread(encode, events) if large else encode(events))
                 last = encode(exchange.end())
             except (EngineError, ApiError) as error:
                 last = encode([exchange.failure(ApiError.of(error))])

@@ -38,9 +38,14 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex[:24]
 
 
+def finite_logprob(entry: TokenLogprob) -> float:
+    """JSON has no infinity."""
+    return max(entry.logprob, -9999.0)
+
+
 def logprob_entry(entry: TokenLogprob, *, with_top: bool = True) -> Json:
     token = entry.token_bytes.decode(errors="replace")
-    result = {"token": token, "logprob": max(entry.logprob, -9999.0), "bytes": list(entry.token_bytes)}
+    result = {"token": token, "logprob": finite_logprob(entry), "bytes": list(entry.token_bytes)}
     return (
         result | {"top_logprobs": [logprob_entry(top, with_top=False) for top in entry.top]}
         if with_top

@@ -75,7 +75,7 @@ class Job:
                 self.generation["max_tokens"] = count
         self.prompt_only |= self.generation.get("max_tokens") == 0
         if self.prompt_only:
-            self.generation["max_tokens"] = 1  # the engine's least; `as_asked` drops it
+            self.generation["max_tokens"] = 1  # which `as_asked` drops
 
     def read_effort(self, fields: Fields, key: str) -> None:
         """The last one in a request holds."""
@@ -122,4 +122,6 @@ def _without_answer(output: RequestOutput) -> RequestOutput:
         finished=output.finished,
         prompt_tokens=output.prompt_tokens,
         cached_tokens=output.cached_tokens,
+        prompt_logprobs=output.prompt_logprobs,
+        first_prompt_token_bytes=output.first_prompt_token_bytes,
     )

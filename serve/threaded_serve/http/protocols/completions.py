@@ -1,20 +1,22 @@
-"""OpenAI's completions."""
+"""OpenAI's completions, which can also score a prompt."""
 
-from collections import Counter
-from collections.abc import Iterator
+import codecs
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import orjson
 
 from threaded_engine import RequestOutput, TextData, TokenData, TokenLogprob
 
-from ..exchange import logprob_entry
+from ..exchange import finite_logprob
 from ..fields import Fields, Json
 from .choices import ChoicesExchange, Place
 
 MAX_PROMPTS = 2048
 MAX_CHOICES = 16_384
 MAX_SETTINGS_BYTES = 16 << 20  # each prompt gets a copy of the settings
+MAX_ECHO = 10_000_000
 
 
 class Completion(ChoicesExchange):
@@ -23,66 +25,118 @@ class Completion(ChoicesExchange):
     def __init__(self, body: Fields) -> None:
         super().__init__(body)
         job = self.job
-        job.prompts = _read_prompts(body)
-        job.read_max_tokens(body, "max_tokens")
+        self._given = _read_prompts(body)
+        self._echo, self._alternatives = body.take("echo", bool), body.take("logprobs", int)
+        job.read_max_tokens(body, "max_tokens", least=0 if self._echo else 1)
         job.generation |= body.take_all("response_format")
-        if (alternatives := body.take("logprobs", int)) is not None:
-            job.generation |= {"logprobs": True, "top_logprobs": alternatives}
-        self._echo = body.take("echo", bool)
-        if self._echo and (alternatives is not None or not isinstance(job.prompts[0], str)):
-            body.refuse("echo", "is supported only for text prompts, and without logprobs")
+        if self._alternatives is not None:
+            job.generation |= {"logprobs": True, "top_logprobs": self._alternatives}
+        as_text = isinstance(self._given[0], str)
+        # Scores are also the only way to have token ids spelt out.
+        self._scored = self._echo and (self._alternatives is not None or not as_text)
+        if self._scored:
+            self._ask_for_scores()
+        if (suffix := body.take("suffix", str)) and (self._echo or not as_text):
+            body.refuse("suffix", "goes only with text prompts, and without echo")
         body.one_of("best_of", self.choices_per_prompt)
-        if suffix := body.take("suffix", str):
-            if self._echo or not isinstance(job.prompts[0], str):
-                body.refuse("suffix", "goes only with text prompts, and without echo")
-            job.prompts = [TextData(text, suffix=suffix) for text in job.prompts]
         body.finish()
-        if len(job.prompts) * self.choices_per_prompt > MAX_CHOICES:
+        self._check_size(body)
+        job.prompts = [TextData(each, suffix=suffix) if as_text else TokenData(each) for each in self._given]
+        self._columns: dict[Place, _Columns] = defaultdict(_Columns)
+        self._held: dict[Place, list[TokenLogprob]] = defaultdict(list)
+
+    def _ask_for_scores(self) -> None:
+        generation = self.job.generation
+        generation["prompt_logprobs"] = self._alternatives or 0
+        if self.job.prompt_only:
+            generation["max_tokens"] = 0
+        elif generation.get("max_tokens") == 1 and self._alternatives is not None:
+            # Scorers drop the last entry unseen. An end token has none, so they would drop the prompt's last.
+            generation.setdefault("ignore_eos", True)
+
+    def _check_size(self, body: Fields) -> None:
+        prompts, n = len(self._given), self.choices_per_prompt
+        if prompts * n > MAX_CHOICES:
             body.refuse("n", f"times the number of prompts is over the limit of {MAX_CHOICES:,} choices")
-        if len(job.prompts) * len(orjson.dumps(job.generation)) > MAX_SETTINGS_BYTES:
+        if prompts * len(orjson.dumps(self.job.generation)) > MAX_SETTINGS_BYTES:
             limit = f"the limit of {MAX_SETTINGS_BYTES >> 20} MiB"
-            body.refuse(
-                "prompt", f"has too many items: the settings, counted once for each, are over {limit}"
-            )
-        self._offsets: Counter[Place] = Counter()
+            body.refuse("prompt", f"has too many items: the settings, once for each, are over {limit}")
+        if self._echo and sum(map(len, self._given)) * n * (1 + (self._alternatives or 0)) > MAX_ECHO:
+            body.refuse("echo", f"is over its limit: prompt length x n x (1 + logprobs) may be {MAX_ECHO:,}")
 
     def delta_choices(self, prompt_index: int, output: RequestOutput, first: bool) -> Iterator[Json]:
-        text = (self.job.prompts[prompt_index] if self._echo and first else "") + output.new_text
+        place = prompt_index, output.index
+        if self._scored:  # the prompt comes first, and its scores come last
+            self._held[place] += output.logprobs or []
+            if output.finish_reason:
+                yield self.whole_choice(prompt_index, output, self._held.pop(place))
+            return
+        text = (self._given[prompt_index] if self._echo and first else "") + output.new_text
         if text or output.logprobs or output.finish_reason:
-            logprobs = self._legacy_logprobs((prompt_index, output.index), output.logprobs)
+            logprobs = None if output.logprobs is None else self._columns[place].of(output.logprobs)
             yield {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
     def whole_choice(
         self, prompt_index: int, output: RequestOutput, logprobs: list[TokenLogprob] | None
     ) -> Json:
+        tokens: list[TokenLogprob | bytes] = [
+            entry or output.first_prompt_token_bytes or b"" for entry in output.prompt_logprobs or ()
+        ]
+        spelt, given = b"".join(map(_bytes, tokens)).decode(errors="replace"), self._given[prompt_index]
+        echo = "" if not self._echo else given if isinstance(given, str) else spelt
+        # A tokenizer may start a text with a token or a space of its own.
+        columns = _Columns(min(len(echo) - len(spelt), 0))
         return {
-            "text": (self.job.prompts[prompt_index] if self._echo else "") + output.output_text,
-            "logprobs": self._legacy_logprobs((prompt_index, output.index), logprobs),
+            "text": echo + output.output_text,
+            "logprobs": None if self._alternatives is None else columns.of([*tokens, *(logprobs or ())]),
             "finish_reason": output.finish_reason,
         }
 
-    def _legacy_logprobs(self, place: Place, entries: list[TokenLogprob] | None) -> Json | None:
-        if entries is None:
-            return None
-        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in map(logprob_entry, entries):
-            result["tokens"].append(entry["token"])
-            result["token_logprobs"].append(entry["logprob"])
-            result["top_logprobs"].append(
-                {top["token"]: top["logprob"] for top in [*entry["top_logprobs"], entry]}
-            )
-            result["text_offset"].append(self._offsets[place])
-            self._offsets[place] += len(entry["token"])
-        return result
+
+class _Columns:
+    """A choice's log-probabilities, in this protocol's shape. A prompt's first token has only its bytes."""
+
+    def __init__(self, offset: int = 0) -> None:
+        self._offset, self._decoder = offset, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, tokens: Sequence[TokenLogprob | bytes]) -> Json:
+        scores = [None if isinstance(token, bytes) else token for token in tokens]
+        return {
+            "tokens": list(map(_text, tokens)),
+            "token_logprobs": [score and finite_logprob(score) for score in scores],
+            "top_logprobs": [score and _top(score) for score in scores],
+            "text_offset": list(map(self._advance, tokens)),
+        }
+
+    def _advance(self, token: TokenLogprob | bytes) -> int:
+        start = max(self._offset, 0)
+        self._offset += len(self._decoder.decode(_bytes(token)))
+        return start
+
+
+def _top(score: TokenLogprob) -> dict[str, float]:
+    """Parts of characters all read the same; the likeliest stands for them."""
+    top: dict[str, float] = {}
+    for entry in [*score.top, score]:
+        top.setdefault(_text(entry), finite_logprob(entry))
+    return top
+
+
+def _bytes(token: TokenLogprob | bytes) -> bytes:
+    return token if isinstance(token, bytes) else token.token_bytes
+
+
+def _text(token: TokenLogprob | bytes) -> str:
+    return _bytes(token).decode(errors="replace")
 
 
 def _read_prompts(body: Fields) -> list[Any]:
+    """Texts, or lists of token ids."""
     prompt = body.take("prompt", str, list, required=True)
-    kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
-    if isinstance(prompt, list) and kinds != {int} and len(prompt) > MAX_PROMPTS:
-        body.refuse("prompt", f"has {len(prompt):,} prompts, over the limit of {MAX_PROMPTS:,}")
-    if kinds == {str}:
-        return [prompt] if isinstance(prompt, str) else prompt
-    if kinds not in ({int}, {list}):
+    if isinstance(prompt, str) or (kinds := set(map(type, prompt))) == {int}:
+        return [prompt]
+    if kinds not in ({str}, {list}):
         body.refuse("prompt", "must be a string, a list of strings, of token ids, or of lists of token ids")
-    return [TokenData(ids) for ids in ([prompt] if kinds == {int} else prompt)]
+    if len(prompt) > MAX_PROMPTS:
+        body.refuse("prompt", f"has {len(prompt):,} prompts, over the limit of {MAX_PROMPTS:,}")
+    return prompt
