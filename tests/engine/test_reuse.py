@@ -8,14 +8,14 @@ from support.vocabulary import CHATML
 from threaded_engine.core.speculation.step_cost import StepCost
 
 SYSTEM = list(range(60))
-both_kinds = pytest.mark.parametrize("model", ["a", "recurrent"])
+every_kind = pytest.mark.parametrize("model", ["a", "windowed", "recurrent"])
 
 
 def computed(backend):
     return sum(count for step in backend.steps for _, count in step)
 
 
-@both_kinds
+@every_kind
 def test_the_same_prompt_a_prefix_of_it_and_a_next_turn(scripted, model):
     first = scripted.reload(model).run(SYSTEM, max_tokens=5)
     prompts = [SYSTEM, SYSTEM[:30], SYSTEM + first.output_token_ids + [7]]
@@ -26,7 +26,7 @@ def test_the_same_prompt_a_prefix_of_it_and_a_next_turn(scripted, model):
     assert [output.cached_tokens for output in outputs] == [59, 29 if model == "a" else 0, 64]
 
 
-@both_kinds
+@every_kind
 def test_requests_that_arrive_together_compute_their_system_prompt_once(scripted, backend, model):
     scripted.reload(model, prefill_chunk_size=32)
     backend.gate.clear()
@@ -36,7 +36,7 @@ def test_requests_that_arrive_together_compute_their_system_prompt_once(scripted
     assert computed(backend) == 60 + 6 * 2
 
 
-@both_kinds
+@every_kind
 @pytest.mark.parametrize("mode", ["radix", "disable"])
 def test_choices_share_one_prefill(scripted, backend, model, mode):
     request = scripted.reload(model, prefix_cache_mode=mode).add(SYSTEM, n=4, max_tokens=1)
@@ -49,8 +49,8 @@ def test_choices_share_one_prefill(scripted, backend, model, mode):
 def test_the_cache_keeps_its_bounds(scripted, backend):
     for limit, most in (
         ({"prefix_cache_max_bytes": 15000}, 15000),
-        ({"prefix_cache_max_num_recycling_seqs": 1}, 6100),
-        ({"max_total_sequence_length": 130}, 13000),
+        ({"prefix_cache_max_num_recycling_seqs": 1}, 6400),
+        ({"max_total_sequence_length": 130}, 13200),
     ):
         scripted.reload("a", **limit)
         for number in range(5):
@@ -115,10 +115,22 @@ def test_the_mode_changes_under_an_open_stream(scripted, backend):
     assert (len(backend.loaded), scripted.engine.metrics()["accepted_tokens"] > 0) == (1, True)
 
 
-def test_a_model_that_cannot_roll_back_says_so(scripted, caplog):
-    scripted.reload("recurrent", speculative_mode="ngram")
-    assert scripted.engine.get_complete_engine_config().speculative_mode == "disable"
-    assert "without speculation" in caplog.text
+@every_kind
+@pytest.mark.parametrize("draft", ["twin", "b", "b-windowed", "b-recurrent"])
+def test_every_kind_of_state_speculates_and_drafts(scripted, backend, model, draft):
+    scripted.reload(model, **drafting(f"{model}-twin" if draft == "twin" else draft))
+    first = scripted.run(SYSTEM[:20], max_tokens=60)
+    turn = [*SYSTEM[:20], *first.output_token_ids, 7]
+    second = scripted.run(turn, max_tokens=9)
+    assert first.output_token_ids == continuation(model, SYSTEM[:20], 60)
+    assert (second.output_token_ids, second.cached_tokens) == (continuation(model, turn, 9), 79)
+    metrics = scripted.engine.metrics()
+    assert (metrics["accepted_tokens"] == metrics["drafted_tokens"]) == (draft == "twin")
+    assert (metrics["drafted_tokens"] > 40, metrics["failed_steps"], backend.loaded[1].caches) == (
+        True,
+        0,
+        {},
+    )
 
 
 def test_step_cost_learns_both_of_its_limits():

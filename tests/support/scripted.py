@@ -1,8 +1,10 @@
 """A backend with no model. Its next token is a hash of the whole cache, so any mistake in a cache
 changes the answer; or it says a given text, as far as a grammar lets it."""
 
+import copy
 import functools
 import itertools
+import sys
 import threading
 import time
 import zlib
@@ -16,7 +18,15 @@ from threaded_engine.contracts.backend import Checkpoint, Drawn, Traits
 from threaded_engine.contracts.debug import call_debug_func
 
 WEIGHT_BYTES = 10**8
+PAGE, WINDOW = 4, 32
+NAMES = itertools.count()
 BYTE_LEVEL = functools.cache(vocabulary.byte_level)
+
+
+def footprint(model):
+    if "windowed" in model:
+        return Footprint(WEIGHT_BYTES, 10, 0, 90, WINDOW)
+    return Footprint(WEIGHT_BYTES, 100, 1000 if "recurrent" in model else 0)
 
 
 def next_token(model, context):
@@ -35,32 +45,60 @@ def continuation(model, prompt, count):
     return tokens[len(prompt) :]
 
 
+class ScriptedState:
+    """Laid out as the native decoder's: pages that forks share, and a limit on how far back it goes."""
+
+    def __init__(self):
+        self.tokens, self.pages, self.earliest, self.recurrent = [], [], 0, next(NAMES)
+
+    def copy(self):
+        other = copy.copy(self)
+        other.tokens, other.pages = list(self.tokens), list(self.pages)
+        return other
+
+    def extend(self, tokens, tentative, reach):
+        del self.pages[len(self.tokens) // PAGE :]
+        self.tokens += tokens
+        self.pages += itertools.islice(NAMES, -(-len(self.tokens) // PAGE) - len(self.pages))
+        self.recurrent, settled = next(NAMES), len(self.tokens) - tentative
+        self.earliest = 0 if settled <= reach else settled
+
+    def truncate(self, length):
+        assert self.earliest <= length <= len(self.tokens)
+        del self.tokens[length:], self.pages[-(-length // PAGE) :]
+
+
 class ScriptedRunner:
     def __init__(self, backend, checkpoint):
         self.backend, self.checkpoint, self.caches, self.ids = backend, checkpoint, {}, itertools.count()
         self.vocab_size = checkpoint.vocab_size
-        self.traits = Traits(Footprint(WEIGHT_BYTES, 100), "recurrent" not in checkpoint.name, "ragged")
+        reach = (
+            0 if "recurrent" in checkpoint.name else WINDOW if "windowed" in checkpoint.name else sys.maxsize
+        )
+        self.traits = Traits(footprint(checkpoint.name), "ragged", reach, PAGE)
 
     def new_cache(self):
-        self.caches[cache := next(self.ids)] = []
+        self.caches[cache := next(self.ids)] = ScriptedState()
         return cache
 
     def fork(self, cache, length):
-        self.caches[forked := next(self.ids)] = list(self.caches[cache])
+        self.caches[forked := next(self.ids)] = self.caches[cache].copy()
         self.truncate(forked, length)
         return forked
 
     def truncate(self, cache, length):
-        assert length == len(self.caches[cache]) or (
-            self.traits.trimmable and length < len(self.caches[cache])
-        )
-        del self.caches[cache][length:]
+        self.caches[cache].truncate(length)
+
+    def earliest(self, cache):
+        return self.caches[cache].earliest
 
     def release(self, cache):
         del self.caches[cache]
 
-    def cache_bytes(self, cache):
-        return 100 * len(self.caches[cache])
+    def blocks(self, cache):
+        state, sizes = self.caches[cache], self.traits.footprint
+        rest = sizes.bytes_per_sequence + min(len(state.tokens), sizes.window) * sizes.bytes_per_window_token
+        return [*((page, PAGE * sizes.bytes_per_token) for page in state.pages), (state.recurrent, rest)]
 
     def forget_images(self):
         pass
@@ -75,9 +113,9 @@ class ScriptedRunner:
         self.backend.steps.append([(row.start, len(row.tokens)) for row in rows])
         results = []
         for row in rows:
-            cache = self.caches[row.cache]
+            cache = self.caches[row.cache].tokens
             assert row.start == len(cache)
-            cache += row.tokens
+            self.caches[row.cache].extend(row.tokens, row.tentative, self.traits.reach)
             contexts = [cache[: len(cache) - back] for back in reversed(range(row.wanted))]
             scores = [
                 Drawn(token, logprob(seen, token)) for token, seen in zip(row.targets, contexts, strict=False)
@@ -101,7 +139,8 @@ class ScriptedRunner:
 
 
 class ScriptedBackend:
-    """A model's name says how it behaves: missing, broken (fails to load), recurrent, spm, or a -twin."""
+    """A model's name says how it behaves: missing, broken (fails to load), recurrent, windowed, spm, or
+    a -twin."""
 
     kernels = "scripted"
     tool_format = staticmethod(tool_parsers.tool_format)
@@ -130,7 +169,7 @@ class ScriptedBackend:
         )
 
     def estimate(self, checkpoint, quantization, *, draft=False):
-        return Footprint(WEIGHT_BYTES, 100)
+        return footprint(checkpoint.name)
 
     def claim(self, on_lost):
         self.owner = threading.current_thread()

@@ -1,6 +1,7 @@
 """Properties of the scheduler, over random budgets and layouts."""
 
 import sys
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,10 +21,9 @@ def simulate(limits, wanted, reuse=lambda each: 0):
 
     def attach(each):
         each.computed = reuse(each)
-        return True
 
     while scheduler.running or scheduler.waiting:
-        plan = scheduler.plan(limits, attach)
+        plan = scheduler.plan(limits, SimpleNamespace(quote=lambda each: (), attach=attach))
         assert plan.decodes or plan.prefills, "a step with work waiting did nothing"
         yield scheduler, plan
         for each, end in [*((each, each.length) for each in plan.decodes), *plan.prefills]:

@@ -97,7 +97,7 @@ class LocalBackend:
                     network.model, network.language_model, bits, native=self._native
                 )
             yield
-            forward, traits = yield from probe(network, checkpoint.vocab_size)
+            forward, traits = yield from probe(network, checkpoint.vocab_size, checkpoint.context_length)
         except BaseException:
             network.close()
             raise

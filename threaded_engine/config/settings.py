@@ -26,11 +26,34 @@ class Footprint:
     """What a model takes on one rank."""
 
     weight_bytes: int
-    bytes_per_token: int
+    bytes_per_token: int  # in layers that keep every position
     bytes_per_sequence: int = 0  # recurrent state
+    bytes_per_window_token: int = 0  # in layers that keep only the last `window`
+    window: int = 0
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(*map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+        return Footprint(
+            self.weight_bytes + other.weight_bytes,
+            self.bytes_per_token + other.bytes_per_token,
+            self.bytes_per_sequence + other.bytes_per_sequence,
+            self.bytes_per_window_token + other.bytes_per_window_token,
+            max(self.window, other.window),
+        )
+
+    def __floordiv__(self, ranks: int) -> "Footprint":
+        *sizes, window = dataclasses.astuple(self)
+        return Footprint(*[*(size // ranks for size in sizes), window])
+
+    def kv_bytes(self, length: int) -> int:
+        """What a sequence of this length holds, besides its recurrent state."""
+        return length * self.bytes_per_token + min(length, self.window) * self.bytes_per_window_token
+
+    def most_tokens(self, kv_bytes: int) -> int | None:
+        """The longest sequence that fits; None if any does."""
+        beyond_window = kv_bytes - self.kv_bytes(self.window)
+        if beyond_window < 0:
+            return kv_bytes // max(self.kv_bytes(1), 1)
+        return self.window + beyond_window // self.bytes_per_token if self.bytes_per_token else None
 
 
 @dataclass(frozen=True)
@@ -58,6 +81,7 @@ class Settings:
     verbose: bool
     lazy_load: bool
     idle_unload_seconds: float | None
+    kv_bytes: int  # not a key: the memory that is left for keys and values
 
 
 def gigabytes(count: float) -> str:
@@ -71,7 +95,7 @@ def memory_budget(config: EngineConfig, machine: Machine) -> int:
 def check_fits(config: EngineConfig, machine: Machine, footprint: Footprint, model_context: int) -> None:
     """Refuses what can be known before any weight is read."""
     budget = memory_budget(config, machine)
-    needed = footprint.weight_bytes + footprint.bytes_per_sequence + _LEAST_TOKENS * footprint.bytes_per_token
+    needed = footprint.weight_bytes + footprint.bytes_per_sequence + footprint.kv_bytes(_LEAST_TOKENS)
     if needed > budget:
         raise ConfigError(
             f"{config.model} needs {gigabytes(needed)} of memory, but gpu_memory_utilization allows "
@@ -95,15 +119,15 @@ def infer_settings(
     check_fits(config, machine, footprint, model_context)
     mode = config.mode or "server"
     room = memory_budget(config, machine) - footprint.weight_bytes
-    state_bytes, token_bytes = footprint.bytes_per_sequence, footprint.bytes_per_token
+    state_bytes = footprint.bytes_per_sequence
     sequences = config.max_num_sequence or max(1, min(_SEQUENCES[mode], room // 2 // max(state_bytes, 1)))
     kv_bytes = room - sequences * state_bytes
-    if kv_bytes < 2 * token_bytes:
+    if kv_bytes < footprint.kv_bytes(2):
         raise ConfigError(
             f"max_num_sequence {sequences} needs {gigabytes(sequences * state_bytes)} of recurrent state, "
             f"but {gigabytes(room)} is left beside the weights; lower it"
         )
-    most_tokens = kv_bytes // token_bytes if token_bytes else None
+    most_tokens = footprint.most_tokens(kv_bytes)
     if most_tokens and (config.max_total_sequence_length or 0) > most_tokens:
         raise ConfigError(
             f"max_total_sequence_length is {config.max_total_sequence_length}, but the {gigabytes(kv_bytes)} "
@@ -136,5 +160,6 @@ def infer_settings(
         max_single_sequence_length=min(config.max_single_sequence_length or model_context, total),
         max_total_sequence_length=total,
         tensor_parallel_shards=machine.ranks,
+        kv_bytes=kv_bytes,
         **inferred | given,
     )

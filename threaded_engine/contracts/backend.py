@@ -1,5 +1,6 @@
 """What the engine needs from a backend. Nothing here is a tensor, so tests can script all of it."""
 
+import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,8 @@ T = TypeVar("T")
 Sliced: TypeAlias = Generator[None, None, T]
 
 CacheId: TypeAlias = int
+# A piece of a cache's memory: an id, which is the same in all caches that share it, and its bytes.
+Block: TypeAlias = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +112,10 @@ class Traits:
     """What loading and probing a model found out."""
 
     footprint: Footprint
-    trimmable: bool  # whether a cache can go back to any earlier position
     batching: str  # fused, ragged, decode or single: see backend/execution/probe.py
+    # A cache up to this long can go back to any position: 0 with recurrent layers, else the least window.
+    reach: int = sys.maxsize
+    page_tokens: int = 0  # a fork shares its whole pages of this many positions for good; 0 if none
     whole_images: bool = False  # it attends both ways inside an image
 
 
@@ -123,13 +128,16 @@ class Runner(Protocol):
     def new_cache(self) -> CacheId: ...
 
     def fork(self, cache: CacheId, length: int) -> CacheId:
-        """A cheap copy of the first `length` positions: all of them, unless caches are trimmable."""
+        """A cheap copy of the first `length` positions."""
 
     def truncate(self, cache: CacheId, length: int) -> None: ...
 
+    def earliest(self, cache: CacheId) -> int:
+        """The least length that `fork` and `truncate` accept just now."""
+
     def release(self, cache: CacheId) -> None: ...
 
-    def cache_bytes(self, cache: CacheId) -> int: ...
+    def blocks(self, cache: CacheId) -> list[Block]: ...
 
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         """Must finish before a row of `cache` reaches the span. Returns False if it was cached."""

@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..config.settings import Settings
+from ..config.settings import Footprint, Settings
 from ..contracts.backend import Drawn, Row, Runner, Sliced
 from ..contracts.output import FinishReason, RequestOutput
 from ..errors import EngineError, describe
@@ -15,6 +14,7 @@ from .caching.cache_keeper import CacheKeeper
 from .reporter import Reporter
 from .scheduling.scheduler import Limits, Plan, Scheduler
 from .scheduling.sequence import OpenRequest, Sequence
+from .scheduling.usage import Memory
 from .speculation.drafters import Drafter
 from .speculation.speculator import Speculator
 from .speculation.step_cost import StepCost
@@ -30,7 +30,7 @@ class Batcher:
         self.runner, self._reporter = runner, reporter
         self.requests: dict[str, OpenRequest] = {}
         self.scheduler: Scheduler[Sequence] = Scheduler()
-        self.caches = CacheKeeper(runner, settings)
+        self.caches = CacheKeeper(runner, settings, self.scheduler.running)
         self.backlog = 0  # sequences that the last plan had to leave waiting
         self._cost = StepCost()
         self._speculator: Speculator | None = None
@@ -40,17 +40,24 @@ class Batcher:
 
     def configure(self, settings: Settings, drafter: Drafter | None) -> None:
         self._stream_interval = settings.stream_interval
+        traits = self.runner.traits
         self._limits = Limits(
             sequences=settings.max_num_sequence,
             step_tokens=settings.prefill_chunk_size,
             kv_tokens=settings.max_total_sequence_length,
             request_tokens=settings.long_prefill_token_threshold,
             hybrid=settings.prefill_mode == "hybrid",
-            whole_images=settings.disable_chunked_mm_input or self.runner.traits.whole_images,
+            whole_images=settings.disable_chunked_mm_input or traits.whole_images,
             scored_tokens=max(1, _SCORED_LOGITS // self.runner.vocab_size),
+            memory=Memory(
+                settings.kv_bytes,
+                traits.footprint + (drafter.footprint if drafter else Footprint(0, 0)),
+                traits.page_tokens,
+                traits.page_tokens * traits.footprint.bytes_per_token,
+            ),
         )
         self.caches.configure(settings)
-        self.caches.shrink(self._limits.kv_tokens)
+        self.caches.prefixes.make_way(self.scheduler.usage(self._limits))
         if self._speculator and self._speculator.drafter is drafter:
             self._speculator.fixed_length = settings.spec_draft_length
             return
@@ -60,7 +67,7 @@ class Batcher:
 
     def add(self, request: OpenRequest) -> None:
         self.requests[request.prepared.request_id] = request
-        self.caches.expect(request.sequences[0], self.scheduler.running)
+        self.caches.expect(request.sequences[0])
         for sequence in request.sequences:
             self.scheduler.add(sequence)
 
@@ -93,29 +100,23 @@ class Batcher:
             self._end(sequence.prepared.request_id, "error", problem + describe(error))
 
     def _schedule(self) -> Plan[Sequence]:
-        plan = self.scheduler.plan(self._limits, self._attach)
+        plan = self.scheduler.plan(self._limits, self.caches)
         for sequence in plan.preempted:
             self._detach(sequence, reusable=False)
             self._reporter.count("preemptions")
         self.backlog = self.scheduler.waiting
-        self.caches.shrink(plan.spare_kv)
+        for sequence in plan.admitted:
+            self._start(sequence)
+        self.caches.prefixes.make_way(plan.usage)
         return plan
 
-    def _attach(self, sequence: Sequence) -> bool:
+    def _start(self, sequence: Sequence) -> None:
         request = sequence.request
-        first = request.cached_tokens is None
-        if not self.caches.attach(sequence, self.scheduler.running):
-            return False
-        self._await_image(sequence, sequence.computed)
-        if first:
+        if request.cached_tokens is None:
+            request.cached_tokens = sequence.computed
             self._reporter.span(request.prepared.request_id, "queue", request.prepared.arrived)
             self._reporter.count("prompt_tokens", sequence.prompt_length)
             self._reporter.count("cached_tokens", sequence.computed)
-        return True
-
-    @staticmethod
-    def _await_image(sequence: Sequence, after: int) -> None:
-        sequence.blocked_at = next((start for start, end in sequence.images if end > after), sys.maxsize)
 
     def _encode_slice(self) -> None:
         """Images are encoded one at a time, a slice per step, so that streams keep flowing."""
@@ -133,12 +134,12 @@ class Batcher:
                 next(slices)
             except StopIteration as done:
                 self._encoding = None
-                self._await_image(sequence, end)
+                sequence.await_image(end)
                 self._reporter.count("encoded_images", done.value)
         self._reporter.span(sequence.prepared.request_id, "encode", began)
 
     def _rows(self, plan: Plan[Sequence]) -> dict[Sequence, Row]:
-        spare = min(plan.spare_tokens, plan.spare_kv)
+        spare = min(plan.spare_tokens, plan.usage.spare())
         decodes = [sequence for sequence in plan.decodes if not sequence.finish_reason]
         drafts = self._speculator.propose(decodes, spare) if self._speculator else {}
         rows: dict[Sequence, Row] = {}

@@ -1,7 +1,6 @@
 """Tensor parallelism. Rank 0 schedules and samples; the others repeat its orders on their shards."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import os
@@ -67,7 +66,7 @@ class RankBackend(LocalBackend):
             return whole
         assert isinstance(checkpoint, MlxCheckpoint)
         _check_splits(checkpoint, len(self._hosts))
-        return Footprint(*(size // len(self._hosts) for size in dataclasses.astuple(whole)))
+        return whole // len(self._hosts)
 
     def is_follower(self) -> bool:
         return self._rank > 0
@@ -180,7 +179,7 @@ class RankBackend(LocalBackend):
     def _do_step(self, number: int, rows: list[list[Any]]) -> None:
         with self._link.watched():
             self._runners[number].advance(
-                [Row(c, start, tokens, draws, _NO_PROMPT) for c, start, tokens, draws in rows]
+                [Row(c, at, tokens, draws, _NO_PROMPT, tentative=t) for c, at, tokens, draws, t in rows]
             )
 
     # Every rank
@@ -248,12 +247,8 @@ class _LeadingRunner:
 
     def __init__(self, backend: RankBackend, link: Link, number: int, shard: MlxRunner) -> None:
         self._backend, self._link, self._number, self._shard = backend, link, number, shard
-        self.vocab_size = shard.vocab_size
-        self.traits, self.cache_bytes, self.forget_images = (
-            shard.traits,
-            shard.cache_bytes,
-            shard.forget_images,
-        )
+        self.traits, self.vocab_size, self.forget_images = shard.traits, shard.vocab_size, shard.forget_images
+        self.earliest, self.blocks = shard.earliest, shard.blocks
 
     def _everywhere(self, method: str, *arguments: int) -> Any:
         result = getattr(self._shard, method)(*arguments)
@@ -277,7 +272,9 @@ class _LeadingRunner:
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
         self._backend.send(
-            "step", self._number, [[row.cache, row.start, row.tokens, row.wanted] for row in rows]
+            "step",
+            self._number,
+            [[row.cache, row.start, row.tokens, row.wanted, row.tentative] for row in rows],
         )
         with self._link.watched():
             return self._shard.run(rows)

@@ -23,15 +23,6 @@ class FusedForward:
     def new_cache(self) -> Any:
         return self.decoder.new_cache()
 
-    def copy(self, cache: Any) -> Any:
-        return cache.copy()
-
-    def drop(self, cache: Any, length: int, count: int) -> None:
-        cache.truncate(length - count)
-
-    def cache_bytes(self, cache: Any) -> int:
-        return cache.nbytes
-
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
         if any(piece.has_image for piece in pieces):
             embeddings = mx.concatenate(

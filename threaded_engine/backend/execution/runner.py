@@ -7,8 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...contracts.backend import CacheId, Drawn, ImageSpan, Row, Sliced, TokenizedPrompt, Traits
+from ...contracts.backend import Block, CacheId, Drawn, ImageSpan, Row, Sliced, TokenizedPrompt, Traits
 from ..state.slots import Piece, Slot
+from ..streams import clear_cache
 from ..vision.encoder import ImageEncoder
 from .forward import Forward
 from .logprobs import score
@@ -46,22 +47,23 @@ class MlxRunner:
         return self._keep(Slot(self._forward.new_cache()))
 
     def fork(self, cache: CacheId, length: int) -> CacheId:
-        source = self._slot(cache)
-        self.truncate(forked := self._keep(Slot(self._forward.copy(source.cache), source.length)), length)
+        self.truncate(forked := self._keep(Slot(self._slot(cache).cache.copy())), length)
         return forked
 
+    def earliest(self, cache: CacheId) -> int:
+        return self._slot(cache).cache.earliest
+
     def truncate(self, cache: CacheId, length: int) -> None:
-        slot = self._slot(cache)
-        assert length == slot.length or (self.traits.trimmable and length < slot.length)
-        self._forward.drop(slot.cache, slot.length, slot.length - length)
-        slot.length = length
+        state = self._slot(cache).cache
+        assert state.earliest <= length <= state.length
+        state.truncate(length)
 
     def release(self, cache: CacheId) -> None:
         assert_owner(self._owner)
         del self._slots[cache]
 
-    def cache_bytes(self, cache: CacheId) -> int:
-        return self._forward.cache_bytes(self._slot(cache).cache)
+    def blocks(self, cache: CacheId) -> list[Block]:
+        return self._slot(cache).cache.blocks()
 
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         slot, known = self._slot(cache), self._encoder.cache.get(span.image.key)
@@ -82,7 +84,6 @@ class MlxRunner:
         logits, rest = self._forward(pieces)
         mx.async_eval(logits, rest)
         for slot, row, _, end, _ in pieces:
-            slot.length = end
             for span in row.prompt.images:
                 if span.end <= end:
                     slot.images.pop(span.start, None)
@@ -95,7 +96,7 @@ class MlxRunner:
         results = [[] for _ in rows] if logits is None else self._read(logits, rows)
         mx.eval(rest)
         if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
-            mx.clear_cache()
+            clear_cache()
         return results
 
     def _read(self, logits: mx.array, rows: Sequence[Row]) -> list[list[Drawn]]:

@@ -25,14 +25,19 @@ class Trial(NamedTuple):
 
     def agrees(self, forward: Forward, slots: list[Slot], tolerance: float) -> bool:
         try:
-            found = feed(forward, slots, self.following).astype(mx.float32)
+            found = feed(forward, slots, self.following)
         except Exception as error:  # noqa: BLE001 - the model's code may fail in any way on a view
             logger.debug("this way of batching does not suit the model: %r", error)
             return False
-        if found.shape != self.expected.shape:
-            return False
-        error_norms = mx.linalg.norm(found - self.expected, axis=-1)
-        return bool((error_norms <= tolerance * mx.linalg.norm(found, axis=-1)).all().item())
+        return close(found, self.expected, tolerance)
+
+
+def close(found: mx.array, expected: mx.array, tolerance: float) -> bool:
+    if found.shape != expected.shape:
+        return False
+    found = found.astype(mx.float32)
+    error_norms = mx.linalg.norm(found - expected, axis=-1)
+    return bool((error_norms <= tolerance * mx.linalg.norm(found, axis=-1)).all().item())
 
 
 def feed(forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, wanted: bool = True) -> mx.array:
@@ -42,6 +47,4 @@ def feed(forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, want
     ]
     logits, rest = forward([Piece.whole(slot, row) for slot, row in zip(slots, rows, strict=True)])
     mx.eval(logits, rest)
-    for slot, run in zip(slots, runs, strict=True):
-        slot.length += len(run)
     return logits

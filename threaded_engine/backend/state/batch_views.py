@@ -11,23 +11,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from .layers import class_name
+
 # Evaluation starts every few layers, so the device works while Python builds the rest of the step.
 _LAYERS_PER_LAUNCH = 4
 
 
 class Unbatchable(Exception):
     """This kind of cache has no view."""
-
-
-def kind(cache: Any) -> str:
-    """By name, since mlx-lm and mlx-vlm each have their own classes."""
-    return type(cache).__name__
-
-
-def leaves(caches: Any) -> list[Any]:
-    return [
-        leaf for cache in caches for leaf in (leaves(cache.caches) if kind(cache) == "CacheList" else [cache])
-    ]
 
 
 @dataclass
@@ -77,18 +68,18 @@ class Batch:
 
     def _view(self, caches: list[Any], launches: bool) -> Any:
         first = caches[0]
-        if kind(first) in ("KVCache", "RotatingKVCache"):
+        if class_name(first) in ("KVCache", "RotatingKVCache"):
             return AttentionView(self, caches, launches)
-        if kind(first) == "CacheList":
+        if class_name(first) == "CacheList":
             layers = zip(*(cache.caches for cache in caches), strict=True)
             return type(first)(*(self._view(list(layer), launches) for layer in layers))
-        if kind(first) == "ArraysCache" and max(self.lengths) == 1:
+        if class_name(first) == "ArraysCache" and max(self.lengths) == 1:
             joined = type(first)(len(first.cache))
             for slot, states in enumerate(zip(*(cache.cache for cache in caches), strict=True)):
                 joined[slot] = None if states[0] is None else mx.concatenate(list(states))
             self._recurrent.append((joined, caches))
             return joined
-        raise Unbatchable(kind(first))
+        raise Unbatchable(class_name(first))
 
     def finish(self) -> None:
         """Give each sequence its new recurrent state."""
@@ -130,7 +121,7 @@ def attend_per_row(
     for cache, *arrays, row_mask in zip(
         k.view.caches, batch.split(q), k.arrays, v.arrays, mask.masks, strict=True
     ):
-        is_ring = ordered and row_mask is None and kind(cache) == "RotatingKVCache" and not cache.keep
+        is_ring = ordered and row_mask is None and class_name(cache) == "RotatingKVCache" and not cache.keep
         results.append(
             attend(*arrays, mask=row_mask, **options, **({"oldest": cache._idx} if is_ring else {}))
         )

@@ -1,7 +1,7 @@
 """What the runner keeps for each sequence."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 import numpy as np
@@ -21,12 +21,34 @@ class EncodedImage(NamedTuple):
         return sum(array.nbytes for array in [self.embeddings, *self.deep])
 
 
+class State(Protocol):
+    """What every layer remembers of one sequence. The native decoder has one, and StockState is one."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def earliest(self) -> int:
+        """The least length that `truncate` accepts just now."""
+
+    def copy(self) -> Self:
+        """It shares memory with this one until either is written."""
+
+    def truncate(self, length: int) -> None: ...
+
+    def blocks(self) -> list[tuple[int, int]]:
+        """The id and the bytes of each piece of memory that it holds."""
+
+
 @dataclass
 class Slot:
-    cache: Any
-    length: int = 0
+    cache: Any  # the State of the forward that made it
     images: dict[int, EncodedImage] = field(default_factory=dict)  # by start, until they are passed
     positions: NDArray[np.int32] | None = None  # of the prompt, if rope has three axes
+
+    @property
+    def length(self) -> int:
+        return self.cache.length
 
 
 class Piece(NamedTuple):

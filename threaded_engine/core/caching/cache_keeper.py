@@ -1,21 +1,38 @@
 """Gives sequences their caches, reusing what other sequences have computed."""
 
+import itertools
 import math
 import weakref
+from typing import NamedTuple
 
 from ...config.settings import Settings
 from ...contracts.backend import CacheId, Runner
 from ..scheduling.sequence import Sequence
-from .prefix_cache import PrefixCache, common_length
+from ..scheduling.usage import Pages
+from .prefix_cache import Entry, PrefixCache, common_length
 
 # A shared prefix shorter than this is not worth a wait or a snapshot.
 _WORTHWHILE = 16
 
 
+class _Source(NamedTuple):
+    """Where a sequence could start from."""
+
+    cache: CacheId | None
+    length: int
+    pages: Pages
+    seen: int  # how much of it earlier prompts had in common, whether or not that can be reused
+
+
 class CacheKeeper:
-    def __init__(self, runner: Runner, settings: Settings) -> None:
-        self._runner, self._trimmable = runner, runner.traits.trimmable
-        self.prefixes = PrefixCache(self._trimmable, runner.release)
+    """A cache that outgrows the model's `reach` cannot go back far. So its prefill pauses, for a
+    snapshot, wherever another prompt is likely to part ways with it."""
+
+    def __init__(self, runner: Runner, settings: Settings, running: list[Sequence]) -> None:
+        self._runner, self._running = runner, running
+        self._reach, self._page_tokens = runner.traits.reach, runner.traits.page_tokens
+        self.prefixes = PrefixCache(runner.release, self._page_tokens)
+        self._page_names = itertools.count()
         self._newest: weakref.ref[Sequence] | None = None
         self.configure(settings)
 
@@ -25,53 +42,73 @@ class CacheKeeper:
         self._max_entries = math.inf if entries < 0 else entries
         self._enabled = bool(self._max_bytes and entries)
         self._whole_images = settings.disable_chunked_mm_input or self._runner.traits.whole_images
-        self.shrink(math.inf)
+        self._shrink()
 
-    def shrink(self, max_tokens: float) -> None:
-        self.prefixes.shrink(max_bytes=self._max_bytes, max_tokens=max_tokens, max_entries=self._max_entries)
+    def clear(self) -> None:
+        self.prefixes.shrink(max_bytes=-1, max_entries=0)
 
-    def expect(self, sequence: Sequence, running: list[Sequence]) -> None:
+    def _shrink(self) -> None:
+        self.prefixes.shrink(max_bytes=self._max_bytes, max_entries=self._max_entries)
+
+    def expect(self, sequence: Sequence) -> None:
         """Snapshots must be planned before the shared prefix is passed, which may be before this
         sequence's turn. Those that it may share with are running, or came just before it."""
-        if self._enabled and not self._trimmable:
-            previous = self._newest() if self._newest else None
-            for other in [*running, previous] if previous else running:
-                if (shared := self._shared_length(sequence, other)) >= _WORTHWHILE:
-                    other.pauses.add(shared)
-            self._newest = weakref.ref(sequence)
+        previous, self._newest = self._newest() if self._newest else None, weakref.ref(sequence)
+        for other in [*self._running, previous] if previous else self._running:
+            if (
+                self._needs_snapshots(other)
+                and (shared := self._shared_length(sequence, other)) >= _WORTHWHILE
+            ):
+                other.pauses.add(shared)
 
-    def attach(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """Give it a cache, unless a running sequence is about to compute a prefix that it shares."""
-        source, length, seen = self._best_source(sequence)
-        for other in running:
+    def quote(self, sequence: Sequence) -> Pages | None:
+        """The pages that it would start with, unless a running sequence is about to compute more."""
+        source = self._best_source(sequence)
+        for other in self._running:
             shared = self._shared_length(sequence, other)
             worthwhile = 1 if other.request is sequence.request else _WORTHWHILE
-            if other.computed < shared >= length + worthwhile:
-                if not self._trimmable:
+            if other.computed < shared >= source.length + worthwhile:
+                if self._needs_snapshots(other):
                     other.pauses.add(shared)
-                return False
-        if source is not None and length:
-            sequence.cache = self._runner.fork(source, length)
-            self.prefixes.touch(sequence.keys(length))
+                return None
+        return source.pages
+
+    def attach(self, sequence: Sequence) -> None:
+        source = self._best_source(sequence)
+        if source.cache is not None:
+            sequence.cache = self._runner.fork(source.cache, source.length)
+            self.prefixes.touch(sequence.keys(source.length))
         else:
             sequence.cache = self._runner.new_cache()
-        sequence.computed = length
-        if sequence.request.cached_tokens is None:
-            sequence.request.cached_tokens = length
-        self._plan_pauses(sequence, seen)
-        return True
+        sequence.computed, sequence.pages = source.length, source.pages
+        sequence.await_image(source.length)
+        self._plan_pauses(sequence, source.seen)
 
-    def _best_source(self, sequence: Sequence) -> tuple[CacheId | None, int, int]:
-        source, length, seen = self.prefixes.match(sequence.keys(sequence.reusable))
-        if (usable := self._outside_images(sequence, length)) < length:
-            source, length, _ = self.prefixes.match(sequence.keys(usable))
-            length = length if self._outside_images(sequence, length) == length else 0
+    def _best_source(self, sequence: Sequence) -> _Source:
+        entry, length, seen = self.prefixes.match(sequence.keys(sequence.reusable))
+        while (usable := self._outside_images(sequence, length)) < length:
+            entry, length, _ = self.prefixes.match(sequence.keys(usable))
         fork_at = self._outside_images(sequence, sequence.prompt_length - 1)
-        for sibling in sequence.request.sequences:
-            reaches = sibling.computed >= fork_at if self._trimmable else sibling.computed == fork_at
-            if sibling.cache is not None and reaches and fork_at > length:
-                return sibling.cache, fork_at, seen
-        return source, length, seen
+        for sibling in sequence.request.sequences if fork_at > length else ():
+            if (
+                sibling.cache is not None
+                and self._runner.earliest(sibling.cache) <= fork_at <= sibling.computed
+            ):
+                return _Source(
+                    sibling.cache, fork_at, self._name_pages(sibling)[: self._whole_pages(fork_at)], seen
+                )
+        if entry is None:
+            return _Source(None, 0, (), seen)
+        return _Source(entry.cache, length, entry.pages[: self._whole_pages(length)], seen)
+
+    def _whole_pages(self, length: int) -> int:
+        return length // self._page_tokens if self._page_tokens else 0
+
+    def _name_pages(self, sequence: Sequence) -> Pages:
+        """Call before its cache is forked."""
+        unnamed = self._whole_pages(sequence.computed) - len(sequence.pages)
+        sequence.pages = (*sequence.pages, *itertools.islice(self._page_names, unnamed))
+        return sequence.pages
 
     def _shared_length(self, sequence: Sequence, other: Sequence) -> int:
         if other.computed >= other.prompt_length or not (self._enabled or other.request is sequence.request):
@@ -85,19 +122,21 @@ class CacheKeeper:
         image = sequence.image_around(position) if self._whole_images else None
         return image[0] if image else position
 
+    def _needs_snapshots(self, sequence: Sequence) -> bool:
+        return self._enabled and sequence.length > self._reach
+
     def _plan_pauses(self, sequence: Sequence, seen: int) -> None:
-        """A cache that cannot be trimmed is reusable only from where a chunk ended."""
         last = self._outside_images(sequence, sequence.prompt_length - 1)
         if any(sibling.cache is None for sibling in sequence.request.sequences):
             sequence.pauses.add(last)  # the other choices fork here, before this one can finish
-        if self._enabled and not self._trimmable:
+        if self._needs_snapshots(sequence):
             ends = sequence.prepared.turn_ends
             sequence.pauses.update(ends[:1], ends[-1:], [last])
             if seen >= sequence.computed + _WORTHWHILE:
                 sequence.pauses.add(seen)  # earlier prompts part ways here, so later ones may too
 
     def after_chunk(self, sequence: Sequence) -> None:
-        if self._trimmable or sequence.computed in sequence.pauses:
+        if sequence.computed <= self._reach or sequence.computed in sequence.pauses:
             self._remember(sequence)
 
     def detach(self, sequence: Sequence, *, reusable: bool) -> None:
@@ -111,7 +150,12 @@ class CacheKeeper:
     def _remember(self, sequence: Sequence) -> None:
         if not self._enabled or sequence.cache is None or not sequence.computed:
             return
-        keys, size = sequence.keys(sequence.computed), self._runner.cache_bytes(sequence.cache)
-        if size <= self._max_bytes and not self.prefixes.touch(keys):
-            self.prefixes.insert(keys, self._runner.fork(sequence.cache, sequence.computed), size)
-            self.shrink(math.inf)
+        keys, runner = sequence.keys(sequence.computed), self._runner
+        if self.prefixes.touch(keys):
+            return
+        blocks = runner.blocks(cache := runner.fork(sequence.cache, sequence.computed))
+        if sum(size for _, size in blocks) > self._max_bytes:
+            runner.release(cache)
+            return
+        self.prefixes.insert(keys, Entry(cache, runner.earliest(cache), self._name_pages(sequence), blocks))
+        self._shrink()

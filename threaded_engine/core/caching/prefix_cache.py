@@ -1,13 +1,16 @@
 """A radix tree over token keys, whose nodes may hold a cache of everything up to them."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...contracts.backend import CacheId
+from ...contracts.backend import Block, CacheId
+from ..scheduling.usage import Pages, Usage
+from .ledger import Ledger
 
 Keys: TypeAlias = NDArray[np.int64]
 
@@ -18,10 +21,19 @@ def common_length(a: Keys, b: Keys) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+class Entry(NamedTuple):
+    """A cache that serves every length from `earliest` to its own."""
+
+    cache: CacheId
+    earliest: int
+    pages: Pages = ()
+    blocks: Sequence[Block] = ()
+
+
 class Match(NamedTuple):
-    cache: CacheId | None
-    length: int  # of the prefix that `cache` can give
-    seen: int  # of the longest prefix in the tree: more than `length` if caches cannot be trimmed
+    entry: Entry | None
+    length: int  # of the prefix that it can give
+    seen: int  # of the longest prefix in the tree: more than `length` if no entry can go back to there
 
 
 @dataclass(eq=False)
@@ -32,29 +44,30 @@ class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
 
 
-class _Entry(NamedTuple):
-    cache: CacheId
-    size: int
-
-
 class PrefixCache:
-    """If caches are `trimmable`, an entry serves all of its prefixes; otherwise only itself.
+    """`bytes` and `tokens` count once what entries share."""
 
-    Each entry counts in full, although entries may share memory, so the totals are upper bounds.
-    """
-
-    def __init__(self, trimmable: bool, release: Callable[[CacheId], None]) -> None:
-        self._trimmable, self._release = trimmable, release
+    def __init__(self, release: Callable[[CacheId], None], page_tokens: int = 0) -> None:
+        self._release, self._page_tokens = release, page_tokens
         self._root = _Node(np.empty(0, np.int64), 0, None)
-        self._entries: dict[_Node, _Entry] = {}  # the least recently used first; every leaf has one
-        self.bytes = self.tokens = 0
+        self._entries: dict[_Node, Entry] = {}  # the least recently used first; every leaf has one
+        self._blocks, self._pages = Ledger(), Ledger()
+        self._unpaged_tokens = 0
 
     def __len__(self) -> int:
         return len(self._entries)
 
+    @property
+    def bytes(self) -> int:
+        return self._blocks.total
+
+    @property
+    def tokens(self) -> int:
+        return self._pages.total + self._unpaged_tokens
+
     def match(self, keys: Keys) -> Match:
         node, length, seen = self._find(keys)
-        return Match(self._entries[node].cache if node else None, length, seen)
+        return Match(self._entries[node] if node else None, length, seen)
 
     def touch(self, keys: Keys) -> bool:
         """Whether all of `keys` is cached. If so, it now counts as recently used."""
@@ -65,36 +78,55 @@ class PrefixCache:
         return True
 
     def _find(self, keys: Keys) -> tuple[_Node | None, int, int]:
-        last, seen = self._descend(keys)
-        if self._trimmable and seen:
-            while last not in self._entries:
-                last = next(reversed(last.children.values()))
-            return last, seen, seen
-        node: _Node | None = last
-        while node and not (node in self._entries and node.depth <= seen):
-            node = node.parent
-        return node, node.depth if node else 0, seen
+        node, seen = self._descend(keys)
+        searched = None
+        while node.parent:
+            # Every entry from this node down, but for those searched, has just so much in common.
+            length = min(node.depth, seen)
+            for holder in _subtree(node, searched):
+                if holder in self._entries and self._entries[holder].earliest <= length:
+                    return holder, length, seen
+            node, searched = node.parent, node
+        return None, 0, seen
 
-    def insert(self, keys: Keys, cache: CacheId, size: int) -> None:
-        """Takes over `cache`. Only for keys that `touch` did not find."""
+    def insert(self, keys: Keys, entry: Entry) -> None:
+        """Takes over the entry's cache. Only for keys that `touch` did not find."""
         node, seen = self._descend(keys)
         if seen < node.depth:
             node = self._split(node, seen)
         if seen < len(keys):
             leaf = _Node(keys[seen:].copy(), len(keys), node)
             node.children[int(keys[seen])] = leaf
-            if self._trimmable and node in self._entries:
+            if node in self._entries and entry.earliest <= self._entries[node].earliest:
                 self._evict(node)  # the new entry covers it
             node = leaf
-        self._entries[node] = _Entry(cache, size)
-        self.bytes += size
-        self.tokens += node.depth
+        self._entries[node] = entry
+        self._blocks.add(entry.blocks)
+        self._pages.add((page, self._page_tokens) for page in entry.pages)
+        self._unpaged_tokens += node.depth - len(entry.pages) * self._page_tokens
 
-    def shrink(self, *, max_bytes: float, max_tokens: float, max_entries: float) -> None:
-        while self._entries and (
-            self.bytes > max_bytes or self.tokens > max_tokens or len(self) > max_entries
+    def shrink(self, *, max_bytes: float, max_entries: float) -> None:
+        while self._entries and self.bytes > max_bytes:
+            self._evict(next(iter(self._entries)))
+        # Their number says nothing of memory, so short entries make way before a long one that is older.
+        while len(self) > max_entries:
+            older_half = itertools.islice(self._entries, (len(self) + 1) // 2)
+            self._evict(min(older_half, key=self._tokens_saved))
+
+    def make_way(self, usage: Usage) -> None:
+        """Keep to what the running sequences leave of the budget."""
+        while self._entries and not (
+            usage.leaves_room_for(self.tokens, self.bytes, 0)  # the usual case, and quick
+            or usage.leaves_room_for(self.tokens, self.bytes, self._pages.count_among(usage.pages))
         ):
             self._evict(next(iter(self._entries)))
+
+    def _tokens_saved(self, node: _Node) -> int:
+        """About how many of its tokens would have to be computed again without this entry."""
+        above = node.parent
+        while above and above not in self._entries and above.depth < self._entries[node].earliest:
+            above = above.parent
+        return node.depth - (above.depth if above else 0)
 
     def _descend(self, keys: Keys) -> tuple[_Node, int]:
         """The last node whose edge was entered, and how many keys matched."""
@@ -113,10 +145,11 @@ class PrefixCache:
         return upper
 
     def _evict(self, node: _Node) -> None:
-        cache, size = self._entries.pop(node)
-        self.bytes -= size
-        self.tokens -= node.depth
-        self._release(cache)
+        entry = self._entries.pop(node)
+        self._blocks.remove(entry.blocks)
+        self._pages.remove((page, self._page_tokens) for page in entry.pages)
+        self._unpaged_tokens -= node.depth - len(entry.pages) * self._page_tokens
+        self._release(entry.cache)
         while node.parent and node not in self._entries and len(node.children) < 2:
             siblings, key = node.parent.children, int(node.edge[0])
             if node.children:
@@ -126,3 +159,11 @@ class PrefixCache:
                 return
             del siblings[key]
             node = node.parent
+
+
+def _subtree(top: _Node, skipped: _Node | None) -> Iterator[_Node]:
+    stack = [top]
+    while stack:
+        if (node := stack.pop()) is not skipped:
+            yield node
+            stack += node.children.values()

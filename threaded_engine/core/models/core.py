@@ -34,6 +34,7 @@ class ConfigInForce:
     def complete_config(self) -> EngineConfig:
         """It must load again, and give the same engine: what only the weights can tell is not guessed."""
         config, inferred = copy.deepcopy(self.fetched.config), dataclasses.asdict(self.settings)
+        del inferred["kv_bytes"]
         if not self.measured:
             del inferred["max_total_sequence_length"], inferred["speculative_mode"]
         waiting_bytes = config.max_waiting_bytes or MAX_WAITING_BYTES

@@ -63,10 +63,8 @@ class ServedModel:
         if not self.batcher:
             return self.fetched.estimate.weight_bytes if self._loading or self.sleepers else 0
         footprint = _footprint(_traits(self.batcher.runner, self._draft_runner))
-        tokens = sum(sequence.length for sequence in self.batcher.scheduler.running)
-        return (
-            footprint.weight_bytes + tokens * footprint.bytes_per_token + self.batcher.caches.prefixes.bytes
-        )
+        running = sum(footprint.kv_bytes(sequence.length) for sequence in self.batcher.scheduler.running)
+        return footprint.weight_bytes + running + self.batcher.caches.prefixes.bytes
 
     def add(self, request: OpenRequest) -> None:
         if self.batcher:
@@ -179,13 +177,7 @@ class ServedModel:
         if config.speculative_mode is None and measured and measured[0].batching == "fused":
             # There it is measured to cost nothing, and cannot change even a near tie.
             return dataclasses.replace(settings, speculative_mode="ngram")
-        if all(traits.trimmable for traits in measured or ()):
-            return settings
-        if config.speculative_mode not in (None, "disable"):
-            logger.warning(
-                "%s runs without speculation: its caches, or its draft's, cannot roll back", config.model
-            )
-        return dataclasses.replace(settings, speculative_mode="disable")
+        return settings
 
     def _load_runner(
         self, fetched: FetchedConfig, checkpoint: Checkpoint, *, draft: bool = False
@@ -202,7 +194,7 @@ class ServedModel:
 
     def clear_caches(self) -> None:
         if self.batcher:
-            self.batcher.caches.shrink(-1)
+            self.batcher.caches.clear()
             self.batcher.runner.forget_images()
 
     def free(self) -> None:

@@ -4,9 +4,11 @@ import heapq
 import itertools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
+
+from .usage import Memory, Pages, Usage
 
 # The longest-waiting sequence goes next once this many others have overtaken it.
 PATIENCE = 32
@@ -23,6 +25,7 @@ class Limits:
     hybrid: bool = True  # whether prefill shares a step with decode
     whole_images: bool = False
     scored_tokens: int = sys.maxsize  # per step, as each takes a row of logits
+    memory: Memory = field(default_factory=Memory)
 
 
 @dataclass(eq=False)
@@ -36,6 +39,7 @@ class Ticket:
     images: Sequence[tuple[int, int]] = ()
     scored: bool = False  # whether its prompt's positions need logits
     computed: int = 0  # tokens in its cache
+    pages: Pages = ()
     blocked_at: int = sys.maxsize  # prefill waits here, for an image to be encoded
     pauses: set[int] = field(default_factory=set)  # a chunk ends at each, for a snapshot
     arrival: int = 0
@@ -50,22 +54,36 @@ class Ticket:
         """Lower goes first."""
         return (0, 0, self.arrival) if self.overdue else (1, self.priority, self.arrival)
 
+    def await_image(self, after: int) -> None:
+        """Let prefill go as far as the first image that ends beyond `after`."""
+        self.blocked_at = next((start for start, end in self.images if end > after), sys.maxsize)
+
     def image_around(self, position: int) -> tuple[int, int] | None:
         """The image that a cut at `position` would split."""
         return next(((start, end) for start, end in self.images if start < position < end), None)
 
 
 T = TypeVar("T", bound=Ticket)
+T_contra = TypeVar("T_contra", bound=Ticket, contravariant=True)
+
+
+class Caches(Protocol[T_contra]):
+    def quote(self, ticket: T_contra) -> Pages | None:
+        """The pages that it would start with; None to let it wait for a prefix that is being computed."""
+
+    def attach(self, ticket: T_contra) -> None:
+        """Start it: set `computed` and `pages` to what it reuses."""
 
 
 @dataclass
 class Plan(Generic[T]):
+    usage: Usage
     preempted: list[T] = field(default_factory=list)
+    admitted: list[T] = field(default_factory=list)
     decodes: list[T] = field(default_factory=list)
     prefills: list[tuple[T, int]] = field(default_factory=list)  # each with the end of its chunk
     spare_tokens: int = 0  # of the step's budget
     spare_scores: int = 0
-    spare_kv: int = 0
 
 
 class _Queue(Generic[T]):
@@ -133,14 +151,13 @@ class Scheduler(Generic[T]):
     def preempt(self, ticket: T) -> None:
         """It waits again, and starts over."""
         self.running.remove(ticket)
-        ticket.computed = 0
+        ticket.computed, ticket.pages = 0, ()
         self._queue.push(ticket, oldest=True)
 
-    def plan(self, limits: Limits, attach: Callable[[T], bool]) -> Plan[T]:
-        """`attach` is asked about each sequence that could start. It sets `computed` to what can be
-        reused and returns True, or returns False to let the sequence wait for a shared prefix."""
-        plan: Plan[T] = Plan(spare_tokens=limits.step_tokens, spare_scores=limits.scored_tokens)
-        self._make_room(limits, plan)
+    def plan(self, limits: Limits, caches: Caches[T]) -> Plan[T]:
+        preempted = self._make_room(limits)
+        usage = self.usage(limits)
+        plan = Plan(usage, preempted, spare_tokens=limits.step_tokens, spare_scores=limits.scored_tokens)
         decodes = [ticket for ticket in self.running if ticket.decoding]
         if limits.hybrid:
             plan.spare_tokens -= len(decodes)
@@ -149,7 +166,7 @@ class Scheduler(Generic[T]):
                 if not ticket.decoding:
                     self._cut_chunk(ticket, limits, plan)
             if not plan.preempted:
-                self._admit(limits, plan, attach)
+                self._admit(limits, plan, caches)
         self._just_prefilled = bool(plan.prefills)
         if limits.hybrid:
             plan.decodes = decodes
@@ -158,18 +175,22 @@ class Scheduler(Generic[T]):
             plan.spare_tokens -= len(decodes)
         return plan
 
-    def _make_room(self, limits: Limits, plan: Plan[T]) -> None:
-        # A budget that has shrunk holds only for what was accepted since.
-        budget = max([limits.kv_tokens, *(ticket.kv_budget for ticket in self.running)])
-        used = sum(ticket.length for ticket in self.running)
-        while used > budget and len(self.running) > 1:
-            victim = max(self.running, key=lambda ticket: ticket.urgency)
-            self.preempt(victim)
-            used -= victim.length
-            plan.preempted.append(victim)
-        plan.spare_kv = limits.kv_tokens - used
+    def usage(self, limits: Limits) -> Usage:
+        usage = Usage(limits.kv_tokens, limits.memory)
+        for ticket in self.running:
+            usage.add(ticket.length, ticket.pages)
+        return usage
 
-    def _admit(self, limits: Limits, plan: Plan[T], attach: Callable[[T], bool]) -> None:
+    def _make_room(self, limits: Limits) -> list[T]:
+        # A budget that has shrunk holds only for what was accepted since.
+        grace = max([0, *(ticket.kv_budget - limits.kv_tokens for ticket in self.running)])
+        preempted = []
+        while len(self.running) > 1 and self.usage(limits).spare() + grace < 0:
+            preempted.append(victim := max(self.running, key=lambda ticket: ticket.urgency))
+            self.preempt(victim)
+        return preempted
+
+    def _admit(self, limits: Limits, plan: Plan[T], caches: Caches[T]) -> None:
         passed_over: list[T] = []
         while (
             len(self.running) < limits.sequences and plan.spare_tokens > 0 and len(passed_over) < _LOOKAHEAD
@@ -177,16 +198,18 @@ class Scheduler(Generic[T]):
             ticket = self._queue.pop_urgent()
             if ticket is None:
                 break
-            # Nothing smaller slips past one that does not fit, or a long prompt might never start.
-            if self.running and ticket.length + len(self.running) >= plan.spare_kv:
-                passed_over.append(ticket)
-                break
-            if not attach(ticket):
+            if (pages := caches.quote(ticket)) is None:
                 passed_over.append(ticket)
                 continue
+            # Nothing smaller slips past one that does not fit, or a long prompt might never start.
+            if self.running and plan.usage.spare(ticket.length, pages) <= len(self.running):
+                passed_over.append(ticket)
+                break
+            caches.attach(ticket)
             self._queue.admit(ticket)
             self.running.append(ticket)
-            plan.spare_kv -= ticket.length
+            plan.admitted.append(ticket)
+            plan.usage.add(ticket.length, ticket.pages)
             self._cut_chunk(ticket, limits, plan)
         for ticket in passed_over:
             self._queue.push(ticket)

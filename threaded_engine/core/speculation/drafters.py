@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ...contracts.backend import CacheId, Runner
+from ...config.settings import Footprint
+from ...contracts.backend import CacheId, Row, Runner
 from ..scheduling.sequence import Sequence
 from .step_cost import StepCost
 
@@ -19,6 +20,8 @@ class Offer(NamedTuple):
 
 
 class Drafter(Protocol):
+    footprint: Footprint  # of what it keeps for each sequence
+
     def offer(self, sequence: Sequence, most: int) -> Offer | None: ...
 
     def pass_seconds(self, rows: int) -> float:
@@ -33,6 +36,7 @@ class Drafter(Protocol):
 class NgramDrafter:
     """Looks up the sequence's last few tokens in its own past, and drafts what followed them."""
 
+    footprint = Footprint(0, 0)
     # A longer match is likelier to go on.
     _CHANCES = ((12, 0.9), (6, 0.75), (3, 0.5), (2, 0.3))
 
@@ -75,6 +79,7 @@ class _Shadow:
     cache: CacheId
     confirmed: int
     guesses: list[int]
+    fallback: CacheId | None = None  # a fork from before the guesses, if they might not be dropped
 
 
 class ModelDrafter:
@@ -86,6 +91,7 @@ class ModelDrafter:
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         self._runner, self._vocab_size = runner, vocab_size
+        self.footprint = runner.traits.footprint
         self._shadows: dict[Sequence, _Shadow] = {}
         self._unreadable: set[Sequence] = set()
         self._cost = StepCost()
@@ -125,29 +131,43 @@ class ModelDrafter:
             }
             rows = {}
             for sequence, token in drawn.items():
-                shadow = self._shadows[sequence]
                 if 0 <= token < self._vocab_size:
                     drafts[sequence].append(token)
                     if len(drafts[sequence]) < lengths[sequence]:
-                        rows[sequence] = sequence.row(
-                            shadow.cache, sequence.length + len(shadow.guesses), [token], 1
-                        )
-                        shadow.guesses.append(token)
+                        rows[sequence] = self._guess(sequence, token, lengths[sequence])
         return drafts
+
+    def _guess(self, sequence: Sequence, token: int, most: int) -> Row:
+        """The row that reads a guess, the first or a later one of at `most` so many."""
+        shadow = self._shadows[sequence]
+        if not shadow.guesses and shadow.confirmed + most > self._runner.traits.reach:
+            shadow.fallback = self._runner.fork(shadow.cache, shadow.confirmed)
+        shadow.guesses.append(token)
+        return sequence.row(shadow.cache, shadow.confirmed + len(shadow.guesses) - 1, [token], 1)
 
     def _synchronise(self, sequence: Sequence) -> _Shadow:
         if sequence not in self._shadows:
             self._shadows[sequence] = _Shadow(self._runner.new_cache(), 0, [])
         shadow = self._shadows[sequence]
+        right = 0
         for guess, token in zip(shadow.guesses, sequence.tokens[shadow.confirmed : -1], strict=False):
             if guess != token:
                 break
-            shadow.confirmed += 1
-        shadow.guesses = []
+            right += 1
+        if shadow.fallback is not None and self._runner.earliest(shadow.cache) > shadow.confirmed + right:
+            shadow.cache, shadow.fallback, right = shadow.fallback, shadow.cache, 0
+        self._drop_fallback(shadow)
+        shadow.confirmed, shadow.guesses = shadow.confirmed + right, []
         self._runner.truncate(shadow.cache, shadow.confirmed)
         return shadow
+
+    def _drop_fallback(self, shadow: _Shadow) -> None:
+        if shadow.fallback is not None:
+            self._runner.release(shadow.fallback)
+        shadow.fallback = None
 
     def forget(self, sequence: Sequence) -> None:
         self._unreadable.discard(sequence)
         if shadow := self._shadows.pop(sequence, None):
+            self._drop_fallback(shadow)
             self._runner.release(shadow.cache)

@@ -1,0 +1,68 @@
+"""Finds how far into its context a model can be batched.
+
+Some scale attention by position, and take one row's position for the whole batch. Near the start
+that changes nothing, so the probe's own few tokens cannot show it.
+"""
+
+import logging
+import sys
+from typing import Any
+
+import mlx.core as mx
+
+from ...contracts.backend import Sliced
+from ..state.layers import Whole, kind_of, leaves
+from ..state.slots import Slot
+from .forward import Forward
+from .trial import close, feed
+
+logger = logging.getLogger("threaded_engine")
+
+_NEAREST = 64
+# The same row in a batch of the same shape: any difference comes from its neighbours' positions.
+_SAME = 1e-3
+
+
+def find_horizon(
+    batched: Forward, single: Forward, slot: Slot, context: int, tolerance: float
+) -> Sliced[int]:
+    """The length up to which rows may share a pass. `slot` has read a few tokens."""
+
+    def logits(forward: Forward, *positions: int) -> mx.array:
+        return feed(forward, [_moved(slot, position) for position in positions], [[1]] * len(positions))
+
+    near, horizon = slot.length, context
+    try:
+        expected = logits(batched, near, near, near)[1:2]
+        while horizon >= _NEAREST:
+            yield
+            found = logits(batched, horizon - 1, near, horizon - 1)
+            yield
+            if close(found[1:2], expected, _SAME) and close(
+                found[:1], logits(single, horizon - 1), tolerance
+            ):
+                return sys.maxsize if horizon == context else horizon
+            horizon = 1 << (horizon - 1).bit_length() - 1
+    except Exception as error:  # noqa: BLE001 - the model's code may fail in any way on a moved cache
+        logger.debug("far positions cannot be tried on this model: %r", error)
+        return sys.maxsize if horizon == context else 0
+    return horizon if horizon == context else 0
+
+
+def _moved(slot: Slot, position: int) -> Slot:
+    """A copy, good for one token, that claims to be at `position` but holds only its few keys."""
+    state = slot.cache.copy()
+    state.length = position
+    for leaf in leaves(state.layers):
+        if isinstance(kind_of(leaf), Whole) and leaf.keys is not None:
+            _move(leaf, position)
+    return Slot(state)
+
+
+def _move(cache: Any, position: int) -> None:
+    held = cache.keys[:, :, : cache.offset], cache.values[:, :, : cache.offset]
+    cache.offset, cache._idx = position, 0
+    cache.make_mask = lambda *_, **__: None
+    cache.update_and_fetch = lambda *new: tuple(
+        mx.concatenate(list(pair), axis=2) for pair in zip(held, new, strict=True)
+    )

@@ -1,0 +1,27 @@
+"""Adds up pieces of memory that several holders may share."""
+
+from collections import Counter
+from collections.abc import Iterable, Set
+
+
+class Ledger:
+    """A piece is an id and a size. It counts once, from its first holder's coming to its last one's going."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._holders: Counter[int] = Counter()
+
+    def add(self, pieces: Iterable[tuple[int, int]]) -> None:
+        for name, size in pieces:
+            self.total += 0 if name in self._holders else size
+            self._holders[name] += 1
+
+    def remove(self, pieces: Iterable[tuple[int, int]]) -> None:
+        for name, size in pieces:
+            self._holders[name] -= 1
+            if not self._holders[name]:
+                del self._holders[name]
+                self.total -= size
+
+    def count_among(self, names: Set[int]) -> int:
+        return len(self._holders.keys() & names)
