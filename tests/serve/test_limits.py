@@ -45,6 +45,13 @@ def test_values_are_counted_wherever_the_chunks_end(value, size):
         (CHAT, lambda n: ASK | {"messages": ASK["messages"] * n}, 10, 500_000, "200,000"),
         (CHAT, lambda n: ASK | dict.fromkeys(map(str, range(n))), 1022, 1023, "1,024"),
         ("/v1/responses", lambda n: {"input": "a", "metadata": nested(n), "stream": True}, 250, 255, "250"),
+        (
+            "/v1/responses",
+            lambda n: {"input": "a", "tools": [{"type": "namespace", "name": "a" * n}]},
+            256,
+            257,
+            "256",
+        ),
         (COMPLETIONS, lambda n: {"prompt": ["a"] * n, "max_tokens": 1}, 2048, 2049, "2,048"),
         (COMPLETIONS, lambda n: {"prompt": [[1]] * n, "max_tokens": 1}, 2, 100_000, "2,048"),
         (COMPLETIONS, lambda n: {"prompt": ["a"] * n, "max_tokens": 1, "n": 128}, 1, 129, "16,384"),

@@ -4,6 +4,7 @@ from ..fields import Fields, Json
 from ..job import Job
 from ..toolbox import Tool, Toolbox, past_call
 
+MAX_NAMESPACE_LENGTH = 256  # each of its tools gets a copy
 _LOGPROBS = "message.output_text.logprobs"
 _HINTS = (
     "access_programs",
@@ -81,6 +82,8 @@ def _read_tool(tool: Fields, toolbox: Toolbox, namespace: str | None = None, abo
         toolbox.add_custom(tool, tool.child("format"), namespace=namespace, notes=[about])
     elif kind == "namespace" and namespace is None:
         namespace, about = tool.take("name", str, required=True), tool.take("description", str) or ""
+        if len(namespace) > MAX_NAMESPACE_LENGTH:
+            tool.refuse("name", f"is longer than the limit of {MAX_NAMESPACE_LENGTH} characters")
         for member in tool.each("tools"):
             _read_tool(member, toolbox, namespace, about and f"The tools of {namespace}: {about}")
             about = ""  # once is enough
