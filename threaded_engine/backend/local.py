@@ -117,6 +117,8 @@ class LocalBackend:
 
     def release_memory(self) -> None:
         assert_owner(self._owner)
+        # Building a model draws random weights that are never computed, and the key's history would grow.
+        mx.eval(mx.random.state[0])
         mx.synchronize()  # the stream's thread lets go of a step's arrays just after the step
         streams.clear_cache()
         if self._native:

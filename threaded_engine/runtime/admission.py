@@ -18,7 +18,7 @@ _CHOICE_BYTES = 2048
 _TOKEN_BYTES = 48  # an int, its place in a list, and its key for the prefix cache
 _BYTES_PER_JSON_BYTE = 12
 _GRAMMAR_BYTES = 128 << 10
-_GRAMMAR_BYTES_PER_JSON_BYTE = 128
+_GRAMMAR_BYTES_PER_JSON_BYTE = 160
 
 
 def accepting(status: Status, closed: str | None) -> ConfigInForce:
