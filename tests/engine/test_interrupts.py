@@ -1,6 +1,7 @@
 """KeyboardInterrupt at each point where Python can raise it, one point at a time."""
 
 import itertools
+import queue
 import signal
 import sys
 import threading
@@ -14,7 +15,15 @@ from threaded_engine.runtime.threaded import ThreadedEngineImpl
 
 PROMPT, SHORT = [TokenData([1])], {"max_tokens": 3}
 # Where threads meet. Checking a config or a prompt shares nothing, and has thousands of points.
-PLACES = ("engine/runtime/", "engine/api/", "signals.py", "output.py", "threading.py", "/concurrent/", "queue.py")
+PLACES = (
+    "engine/runtime/",
+    "engine/api/",
+    "signals.py",
+    "output.py",
+    "threading.py",
+    "/concurrent/",
+    "queue.py",
+)
 
 
 def interrupted(call, point):
@@ -68,21 +77,19 @@ def test_the_engine_works_after_an_interrupt(call):
         until(lambda: not engine._session.engine._outbox.unfinished)
 
 
-def test_an_interrupted_add_is_accepted_whole_or_not_at_all():
-    engine, finished = ThreadedEngine.create(), []
-    engine.init("auto", lambda outputs: finished.extend(o for o in outputs if o.finished))
-    request = Request("r", PROMPT, GenerationConfig(**SHORT))
+def test_an_add_that_is_interrupted_on_its_way_leaves_no_trace():
+    engine, finished = ThreadedEngine.create(), queue.SimpleQueue()
+    engine.init("auto", lambda outputs: [finished.put(output) for output in outputs if output.finished])
+    first, second = (Request("r", [TokenData([token])], GenerationConfig(**SHORT)) for token in (1, 2))
     with engine:
         engine.reload('{"model": "a"}')
-        counts = []
-        while interrupted(lambda: engine.add_request(request), len(counts)):
-            engine.add_request(Request("later", PROMPT, GenerationConfig(**SHORT), priority=1))
-            until(lambda: any(output.request_id == "later" for output in finished))
-            until(lambda: not engine._outbox.unfinished)
-            assert {output.finish_reason for output in finished} == {"length"}
-            counts.append(len(finished) - 1)
-            finished.clear()
-    assert set(counts) == {0, 1}
+        point = 0
+        while interrupted(lambda: engine.add_request(first), point):
+            engine.add_request(second)
+            assert finished.get().output_token_ids == continuation("a", [2], 3)
+            point += 1
+        assert finished.get().output_token_ids == continuation("a", [1], 3)
+    assert point > 5 and finished.empty()
 
 
 def test_an_interrupted_close_can_be_repeated():

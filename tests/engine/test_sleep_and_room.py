@@ -99,6 +99,7 @@ SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"enum": [f"value {n}
 )
 def test_waiting_requests_hold_bounded_bytes(scripted, backend, prompt, generation):
     scripted.reload("a", max_waiting_bytes=10**6, prefill_chunk_size=8192)
+    backend.say('"value 1"')
     backend.gate.clear()
     requests = []
     with pytest.raises(OverloadedError, match="max_waiting_bytes"):
@@ -117,14 +118,19 @@ def test_an_empty_queue_takes_any_request_and_a_running_one_does_not_count(scrip
 
 
 def test_images_count_and_a_shared_one_counts_once(start, tiny, monkeypatch):
-    host = start(tiny("idefics3"), lazy_load=True, max_waiting_bytes=200_000)
-    monkeypatch.setattr(ServedModel, "advance", lambda model: time.sleep(0.001))
-
     def add(shade):
-        host.add([ImageData(Image.new("RGB", (64, 64), (shade, 0, 0))), TextData("a")], max_tokens=1)
+        host.add([ImageData(Image.new("RGB", (600, 600), (shade, 0, 0))), TextData("a")], max_tokens=1)
 
-    for _ in range(20):
+    host = start(tiny("idefics3"), lazy_load=True)
+    monkeypatch.setattr(ServedModel, "advance", lambda model: time.sleep(0.001))
+    add(0)
+    host.reload(
+        tiny("idefics3"),
+        lazy_load=True,
+        max_waiting_bytes=5 * sum(host.engine._outbox._waiting_bytes.values()),
+    )
+    for _ in range(10):
         add(0)
     with pytest.raises(OverloadedError):
-        for shade in range(1, 20):
+        for shade in range(1, 6):
             add(shade)

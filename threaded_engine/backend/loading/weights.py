@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from ...contracts.backend import Sliced
 from ...kernels import packing
 from ...kernels.layers import PackedExperts, PackedLinear
+from ..streams import clear_cache
 
 # In bytes and not in time, so that every rank cuts the same slices.
 _SLICE_BYTES = 16 << 20
@@ -28,7 +29,7 @@ def materialise(model: nn.Module, language_model: nn.Module, bits: int, *, nativ
         read += size
         if read >= _SLICE_BYTES:
             read = 0
-            mx.clear_cache()
+            clear_cache()
             yield
     for container, key, _ in list(_walk(model, "", mx.array)):
         array = container[key]
