@@ -11,6 +11,8 @@ import pytest
 from support.host import until
 from support.real_models import MEDIUM, SMALL, TEXT_CASES, assert_matches, needs_kernels, python
 from support.server import BIN, Server, free_port
+from support.tiny_models import text_logprobs
+from support.vocabulary import byte_level
 
 # The same program runs on every rank; only rank 0 gets past the constructor.
 HOST = """
@@ -91,6 +93,12 @@ def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny
     assert evaluate(leader, f"engine.reload({config | {'spec_draft_length': 2}})") is None
     assert evaluate(leader, "engine.generate('a', max_tokens=6, ignore_eos=True).model") == other
     assert evaluate(leader, "engine.metrics()['accepted_tokens']") > 0
+    scores = (
+        "[e.logprob for e in engine.generate('abcdefg', prompt_logprobs=0, max_tokens=0).prompt_logprobs[1:]]"
+    )
+    prompt = byte_level().encode("abcdefg")
+    expected = text_logprobs(tiny(**sizes), prompt[:1], prompt[1:])[range(len(prompt) - 1), prompt[1:]]
+    assert evaluate(leader, scores) == pytest.approx(expected, abs=0.02)
     workers = evaluate(leader, "engine._session.engine.debug_call_func_on_all_worker('worker_info')")
     assert [worker["pid"] for worker in workers] == [rank.pid for rank in ranks]
     leader.communicate(timeout=60)

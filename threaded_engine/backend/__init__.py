@@ -18,11 +18,15 @@ def create_backend() -> Backend:
     if _threads_lost:
         raise EngineError(f"MLX cannot run in a child that was forked after its parent used MLX; {ADVICE}")
     _used = True
-    from .distributed.ranks import RankBackend, launched_hosts
+    from .distributed.follower import Follower
+    from .distributed.launch import launched_hosts, own_rank
+    from .distributed.leader import Leader
     from .local import LocalBackend
 
     hosts = launched_hosts()
-    return RankBackend(hosts) if len(hosts) > 1 else LocalBackend()
+    if len(hosts) < 2:
+        return LocalBackend()
+    return Follower(hosts) if own_rank() else Leader(hosts)
 
 
 def _before_fork() -> None:

@@ -46,14 +46,13 @@ class Owner:
 
     def _patience(self) -> float | None:
         """How long the loop may sleep; None is until a message comes."""
+        until_beat = self._backend.heartbeat()
         if self.changes.busy:
             return 0
         until_sleep = self._core.rest()
         if self._core.busy:
             return 0
-        return min(
-            (wait for wait in (until_sleep, self._backend.heartbeat()) if wait is not None), default=None
-        )
+        return min((wait for wait in (until_sleep, until_beat) if wait is not None), default=None)
 
     def _receive(self) -> bool:
         """Returns False once the mailbox has closed."""

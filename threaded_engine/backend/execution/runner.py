@@ -25,6 +25,11 @@ def assert_owner(owner: threading.Thread | None) -> None:
         raise AssertionError("the backend may be used only by the thread that runs run_background_loop")
 
 
+def _trim_idle_buffers() -> None:
+    if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
+        clear_cache()
+
+
 class MlxRunner:
     def __init__(self, network: Network, forward: Forward, traits: Traits, vocab_size: int) -> None:
         self.traits, self.vocab_size = traits, vocab_size
@@ -73,9 +78,12 @@ class MlxRunner:
     def forget_images(self) -> None:
         self._encoder.cache.clear()
 
-    def advance(self, rows: Sequence[Row]) -> None:
-        """Run the rows through the model, and draw nothing."""
-        mx.eval(self._launch(rows))
+    def advance(self, rows: Sequence[Row]) -> mx.array | None:
+        """Run the rows through the model. Returns the logits, if any row wants them, for `read`."""
+        logits, rest = self._launch(rows)
+        mx.eval(logits, rest)
+        _trim_idle_buffers()
+        return logits
 
     def _launch(self, rows: Sequence[Row]) -> tuple[mx.array | None, Any]:
         """The logits, if any row wants them, and the rest of the work. Neither is done yet."""
@@ -93,13 +101,14 @@ class MlxRunner:
 
     def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
         logits, rest = self._launch(rows)
-        results = [[] for _ in rows] if logits is None else self._read(logits, rows)
+        results = self.read(logits, rows)
         mx.eval(rest)
-        if mx.get_cache_memory() > _MOST_IDLE_BUFFER_BYTES:
-            clear_cache()
+        _trim_idle_buffers()
         return results
 
-    def _read(self, logits: mx.array, rows: Sequence[Row]) -> list[list[Drawn]]:
+    def read(self, logits: mx.array | None, rows: Sequence[Row]) -> list[list[Drawn]]:
+        if logits is None:
+            return [[] for _ in rows]
         results: list[list[Drawn]] = []
         drawing: list[int] = []
         for row, end in zip(rows, itertools.accumulate(row.wanted for row in rows), strict=True):

@@ -1,0 +1,40 @@
+"""A rank other than 0: it repeats the leader's orders on its shard."""
+
+import contextlib
+import time
+from typing import Any
+
+from ...contracts.backend import Row, TokenizedPrompt
+from .rank import REST_SECONDS, Rank, SharedFailure
+
+_NO_PROMPT = TokenizedPrompt([])
+
+
+class Follower(Rank):
+    def is_follower(self) -> bool:
+        return True
+
+    def follow(self) -> None:
+        while True:
+            for name, *arguments in self.link.broadcast():
+                if name == "exit":
+                    return
+                with contextlib.suppress(SharedFailure):  # rank 0 knows, and reports it
+                    getattr(self, f"do_{name}")(*arguments)
+
+    def do_rest(self) -> None:
+        time.sleep(REST_SECONDS)
+
+    def do_threads(self, count: int) -> None:
+        self.set_threads(count)
+
+    def do_cache(self, number: int, method: str, *arguments: int) -> None:
+        getattr(self._runners[number], method)(*arguments)
+
+    def do_step(self, number: int, sent: list[list[Any]]) -> None:
+        rows = [
+            Row(cache, start, tokens, wanted, _NO_PROMPT, tentative=tentative)
+            for cache, start, tokens, wanted, tentative in sent
+        ]
+        with self.link.watched():
+            self._runners[number].advance(rows)
