@@ -5,8 +5,10 @@ import random
 import mlx.core as mx
 import numpy as np
 import pytest
+from PIL import Image
 
 from support.tiny_models import text_logprobs
+from threaded_engine import ImageData, TextData, TokenData
 from threaded_engine.backend.execution.logprobs import score
 
 PROMPT = random.Random(0).choices(range(256), k=70)
@@ -23,6 +25,20 @@ def test_scores_match_mlx_lm_beside_a_stream(start, tiny, kernels, kind):
         assert [each.logprob for each in entry.top] == pytest.approx(np.sort(row)[:-4:-1], abs=0.02)
     assert output.output_token_ids == host.run(PROMPT, max_tokens=2, ignore_eos=True).output_token_ids
     assert host.wait(stream).finish_reason == "length"
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl"])
+def test_a_prompt_with_an_image_scores_what_was_generated_after_it(start, tiny, kernels, kind):
+    host = start(tiny(kind), prefill_chunk_size=7)
+    pixels = np.random.default_rng(0).integers(0, 256, (56, 84, 3), np.uint8)
+    prompt = [TextData("see"), ImageData(Image.fromarray(pixels)), TextData("this")]
+    plain = dict.fromkeys(range(256, 288), -100)
+    said = host.run(prompt, max_tokens=5, logprobs=True, logit_bias=plain)
+    scored = host.run([*prompt, TokenData(said.output_token_ids)], prompt_logprobs=1, max_tokens=0)
+    assert len(scored.prompt_logprobs) == said.prompt_tokens + 5
+    assert [entry.logprob for entry in scored.prompt_logprobs[-5:]] == pytest.approx(
+        [entry.logprob for entry in said.logprobs], abs=0.02
+    )
 
 
 @pytest.mark.parametrize("size", [3, 300, 9001])

@@ -186,6 +186,15 @@ def _vision_parts(kind):
         }
         images = {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 64}}
         return config, tokenizer, images | {"max_image_size": {"longest_edge": 32}}, {"image_seq_len": 4}
+    if kind == "mistral3":
+        tokenizer = byte_level(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], CHATML.replace("IMAGE", "[IMG]"))
+        config = {
+            "text_config": DENSE | {"model_type": "ministral3"},
+            "vision_config": TOWER | {"model_type": "pixtral", "image_size": 32, "head_dim": 16},
+            "image_token_index": tokenizer.convert_tokens_to_ids("[IMG]"),
+        }
+        images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 32}}
+        return config, tokenizer, images, {"patch_size": 8, "spatial_merge_size": 2}
     if kind == "gemma3":
         named = {
             "boi_token": "<start_of_image>",
@@ -259,7 +268,7 @@ def _off_its_start(array):
 def build(folder, kind, *, seed=0, quantization=None, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     mx.random.seed(seed)
-    if kind in VISION:
+    if kind in (*VISION, "mistral3"):
         config, tokenizer, images, processor = _vision_parts(kind)
         config["model_type"] = kind
         config.get("text_config", config).update(changes)

@@ -18,7 +18,6 @@ from .trial import close, feed
 
 logger = logging.getLogger("threaded_engine")
 
-_NEAREST = 64
 # The same row in a batch of the same shape: any difference comes from its neighbours' positions.
 _SAME = 1e-3
 
@@ -34,7 +33,7 @@ def find_horizon(
     near, horizon = slot.length, context
     try:
         expected = logits(batched, near, near, near)[1:2]
-        while horizon >= _NEAREST:
+        while horizon > near + 1:
             yield
             found = logits(batched, horizon - 1, near, horizon - 1)
             yield
@@ -42,11 +41,11 @@ def find_horizon(
                 found[:1], logits(single, horizon - 1), tolerance
             ):
                 return sys.maxsize if horizon == context else horizon
-            horizon = 1 << (horizon - 1).bit_length() - 1
+            horizon = 1 << ((horizon - 1).bit_length() - 1)  # the next power of two below
     except Exception as error:  # noqa: BLE001 - the model's code may fail in any way on a moved cache
         logger.debug("far positions cannot be tried on this model: %r", error)
         return sys.maxsize if horizon == context else 0
-    return horizon if horizon == context else 0
+    return 0
 
 
 def _moved(slot: Slot, position: int) -> Slot:
