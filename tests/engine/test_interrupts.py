@@ -103,6 +103,17 @@ def test_an_interrupted_close_can_be_repeated():
             break
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_constructor_leaves_no_thread():
+    before, point, made = set(threading.enumerate()), 0, []
+    while interrupted(lambda: made.append(Engine("a")), point):
+        point += 1
+    for engine in made:
+        engine.close()
+    until(lambda: set(threading.enumerate()) <= before)
+    assert point > 5
+
+
 def test_a_reload_does_not_wait_for_the_fetch_of_an_interrupted_one(monkeypatch):
     go_on, fetch = threading.Event(), ScriptedBackend.fetch
 

@@ -63,6 +63,20 @@ def test_a_choice_may_be_typed_in_any_case():
     assert json.loads(EngineConfig.from_dict({"model": "M", **typed}).asjson()) == {"model": "M", **lower}
 
 
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ('```json\n{"model": "m"}\n```', "Markdown fence"),
+        ('{"model": "m", "idle_unload_seconds": Infinity}', "must be finite"),
+        ('{"model": "m", "verbose": True}', "write true"),
+        ('{"model": "m" # mine\n}', "comment with //"),
+    ],
+)
+def test_what_is_not_json_is_named(text, advice):
+    with pytest.raises(ConfigError, match=f"line 1.*{advice}"):
+        EngineConfig.from_json(text)
+
+
 @pytest.mark.parametrize("depth", [64, 65, 1000, 100_000])
 def test_the_limit_on_nesting(depth):
     text = '{"model": "m", "opt": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"

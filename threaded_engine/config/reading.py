@@ -19,6 +19,12 @@ _STRUCTURE = re.compile(rf"({_STRING})(\s*+:)?|[{{}}\[\]\n]")
 _LOOKALIKES = {
     **dict.fromkeys("'\u201c\u201d\u2018\u2019", 'use straight double quotes (")'),
     "\u00a0": "replace the no-break space with an ordinary one",
+    "`": "remove the Markdown fence",
+    **dict.fromkeys(
+        ("NaN", "Infinity", "-Infinity"), "a number must be finite; for no limit, leave the key out"
+    ),
+    **dict.fromkeys(("True", "False", "None"), "write true, false or null"),
+    "#": "begin a comment with //",
     "\\": "write a backslash as \\\\",
 }
 
@@ -40,7 +46,7 @@ def read_document(source: str | bytes) -> Document:
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg:  # the parser's own limit, far past ours
             raise ConfigError(f"line {error.lineno}: the config {TOO_DEEP}") from None
-        hint = _LOOKALIKES.get(text[error.pos : error.pos + 1])
+        hint = next((say for typed, say in _LOOKALIKES.items() if text.startswith(typed, error.pos)), None)
         raise ConfigError(
             f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
             + (f"; {hint}" if hint else "")

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import queue
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -41,7 +42,8 @@ class FileWatcher(events.FileSystemEventHandler):
         if not self._path.parent.is_dir():
             raise ConfigError(f"cannot watch {self._path}: the folder {self._path.parent} does not exist")
         self._on_save = on_save
-        self._touched, self._stopped = threading.Event(), False
+        self._touches: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C can leave an Event locked
+        self._stopped = False
         self._entries: set[str] = set()
         self._observer = Observer()
         self._observer.start()
@@ -56,11 +58,11 @@ class FileWatcher(events.FileSystemEventHandler):
     def stop(self) -> None:
         """Stop watching. A reload that has begun still finishes."""
         self._stopped = True
-        self._touched.set()
+        self._touches.put(None)
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         if self._entries & {os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}:
-            self._touched.set()
+            self._touches.put(None)
 
     def _run(self) -> None:
         while self._await_save():
@@ -75,14 +77,19 @@ class FileWatcher(events.FileSystemEventHandler):
         self._observer.join()
 
     def _await_save(self) -> bool:
-        self._touched.wait()
-        while True:
-            self._touched.clear()
-            if self._stopped:
-                return False
-            busy = self._touched.wait(_QUIET_SECONDS)
-            if not busy and (self._fingerprint() or not self._touched.wait(_PATIENCE_SECONDS)):
+        self._touched_within(None)
+        while not self._stopped:
+            busy = self._touched_within(_QUIET_SECONDS)
+            if not busy and (self._fingerprint() or not self._touched_within(_PATIENCE_SECONDS)):
                 return True
+        return False
+
+    def _touched_within(self, seconds: float | None) -> bool:
+        try:
+            self._touches.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
 
     def _fingerprint(self) -> tuple[bytes, int] | None:
         """None for a file that is empty or cannot be read."""

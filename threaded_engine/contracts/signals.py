@@ -4,6 +4,7 @@ KeyboardInterrupt can land between any two calls. `threading`'s Condition and Ev
 written in Python, and can be left locked for good. A plain lock under `with`, and SimpleQueue, cannot.
 """
 
+import _thread
 import contextlib
 import queue
 import threading
@@ -43,3 +44,18 @@ class Reply:
         if error:
             raise error
         return result
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """`Thread.start` waits on an Event, so it is called from a bare thread, which gets no interrupts."""
+    started = Reply()
+
+    def start() -> None:
+        try:
+            thread.start()
+            started.give()
+        except RuntimeError as error:
+            started.give(error=error)
+
+    _thread.start_new_thread(start, ())
+    started.wait()

@@ -1,10 +1,11 @@
 """One of the engine's two loops, on a thread of the host's or of its own."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
 
-from ..contracts.signals import Bell
+from ..contracts.signals import Bell, start_thread
 from ..errors import EngineError
 
 _LOOK_SECONDS = 0.05  # a ring wakes one waiter; the others look again this often
@@ -28,9 +29,8 @@ class Loop:
     def start(self, body: Callable[[], None]) -> None:
         """Returns once the loop has begun, on a new thread unless it had one."""
         if self.thread is None:
-            threading.Thread(
-                target=self._run_unless_begun, args=(body, True), name=self._thread_name, daemon=True
-            ).start()
+            run = functools.partial(self._run_unless_begun, body, ours=True)
+            start_thread(threading.Thread(target=run, name=self._thread_name, daemon=True))
         self.await_beginning()
 
     def _run_unless_begun(self, body: Callable[[], None], ours: bool) -> bool:
