@@ -12,6 +12,7 @@ from ..contracts.request import ImageSource
 from ..errors import RequestError, describe
 
 MAX_PIXELS = 64_000_000
+MAX_ASPECT_RATIO = 200  # processors scale an image by one of its sides, and the other grows with it
 
 # Not every format that Pillow knows: some start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -52,6 +53,10 @@ def decode_image(source: ImageSource) -> Image.Image:
 def _as_viewed(image: Image.Image) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise RequestError(f"the image is {image.width}x{image.height}; it must be 1 pixel to 64 megapixels")
+    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        raise RequestError(
+            f"the image is {image.width}x{image.height}; its aspect ratio must be at most {MAX_ASPECT_RATIO} to 1"
+        )
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16") or image.mode == "I":  # converting would clip, not scale
         image = image.convert("I").point(lambda value: value / 257).convert("L")

@@ -22,6 +22,10 @@ class Network:
         self.native, self.vision = native, checkpoint.vision
         self.model = build_model(checkpoint)
         self.language_model: nn.Module = self.model.language_model if self.vision else self.model
+        # Gemma 4 attends both ways inside an image only if it is told which tokens are one.
+        self.takes_token_types = self.vision and checkpoint.config.get("use_bidirectional_attention") == "vision"
+        if self.takes_token_types:
+            _overlay_chunks(self.language_model.model)
         self._caches = importlib.import_module(
             "mlx_vlm.models.cache" if self.vision else "mlx_lm.models.cache"
         )
@@ -41,7 +45,8 @@ class Network:
 
     @property
     def whole_images(self) -> bool:
-        return getattr(self.language_model, "bidirectional_image_token_id", None) is not None
+        by_token_id = getattr(self.language_model, "bidirectional_image_token_id", None) is not None
+        return by_token_id or self.takes_token_types
 
     def routed(self) -> contextlib.AbstractContextManager[None]:
         return routing.routed(self._replacements, eager=self._on_cpu)
@@ -56,6 +61,18 @@ class Network:
 
     def close(self) -> None:
         weights.discard(self.model)
+
+
+def _overlay_chunks(decoder: nn.Module) -> None:
+    """mlx-vlm opens the mask over an image only if no keys come before the chunk. The chunk's own are last."""
+    overlay = decoder._apply_blockwise_bidirectional_overlay
+
+    def overlay_chunk(mask: mx.array, token_types: mx.array) -> mx.array:
+        earlier = mask.shape[-1] - token_types.shape[1]
+        own = overlay(mask[..., earlier:], token_types)
+        return mx.concatenate([mx.broadcast_to(mask[..., :earlier], (*own.shape[:-1], earlier)), own], axis=-1)
+
+    decoder._apply_blockwise_bidirectional_overlay = overlay_chunk
 
 
 def _attention(

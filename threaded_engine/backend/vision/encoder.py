@@ -1,6 +1,7 @@
 """Encodes images, and puts their embeddings and positions into a pass."""
 
 from collections.abc import Mapping
+from concurrent import futures
 from typing import Any
 
 import mlx.core as mx
@@ -8,13 +9,14 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from ...contracts.backend import ImageSpan, Sliced, TokenizedPrompt
+from ...contracts.backend import ImageSpan, ProcessedImage, Sliced, TokenizedPrompt
 from ...errors import EngineError
 from ...kernels import slicing
 from ..execution.network import Network
 from ..state.slots import EncodedImage, Piece
 
 _CACHE_BYTES = 256 << 20
+_WAIT_SECONDS = 0.002
 _UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas", "visual_pos_masks", "deepstack_visual_embeds"}
 _PER_TOKEN = "per_layer_inputs"  # made from the token ids alone, so made again for each chunk
 
@@ -28,7 +30,7 @@ class ImageEncoder:
 
     def encode(self, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[EncodedImage]:
         parts = []
-        for ids, arrays in _tiles(prompt, span):
+        for ids, arrays in _tiles(prompt, span, (yield from _inputs_of(span.image))):
             parts.append((yield from self._encode(ids, arrays)))
         deep = [mx.concatenate(list(layer)) for layer in zip(*(part.deep for part in parts), strict=True)]
         encoded = EncodedImage(mx.concatenate([part.embeddings for part in parts]), deep)
@@ -54,10 +56,20 @@ class ImageEncoder:
         return encoded
 
 
-def _tiles(prompt: TokenizedPrompt, span: ImageSpan) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
+def _inputs_of(image: ProcessedImage) -> Sliced[Mapping[str, Any]]:
+    """From another thread, since making them takes as long as many steps."""
+    worker = futures.ThreadPoolExecutor(1, "threaded-engine-image")
+    inputs = worker.submit(image.inputs)
+    worker.shutdown(wait=False)
+    while futures.wait([inputs], _WAIT_SECONDS).not_done:
+        yield
+    return inputs.result()
+
+
+def _tiles(prompt: TokenizedPrompt, span: ImageSpan, arrays: Mapping[str, Any]) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
     """The token ids and arrays of each part that can be encoded alone, so that slices stay short and
     memory small. Tiles are such parts if each has a run of image tokens to itself."""
-    ids, arrays = np.array(prompt.token_ids[span.start : span.end]), span.image.arrays
+    ids = np.array(prompt.token_ids[span.start : span.end])
     rows = _image_rows(prompt, span)
     runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
     stacked = (1, len(runs))
@@ -110,8 +122,12 @@ def image_inputs(network: Network, piece: Piece) -> dict[str, Any]:
     if (per_token := getattr(features, _PER_TOKEN)) is not None:
         inputs[_PER_TOKEN] = per_token
     overlaps = _overlaps(piece)
+    is_image = np.zeros(piece.end - piece.start, bool)
+    for rows, _ in overlaps:
+        is_image[rows] = True
+    if network.takes_token_types:
+        inputs["mm_token_type_ids"] = mx.array(is_image.astype(np.int32))[None]
     if overlaps and overlaps[0][1].deep:
-        is_image = np.isin(np.arange(piece.end - piece.start), np.concatenate([rows for rows, _ in overlaps]))
         layers = zip(*(part.deep for _, part in overlaps), strict=True)
         inputs["visual_pos_masks"] = mx.array(is_image)[None]
         inputs["deepstack_visual_embeds"] = [mx.concatenate(list(layer)) for layer in layers]

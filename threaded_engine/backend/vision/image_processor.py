@@ -1,11 +1,13 @@
 """A vision model's own image processor, one image at a time. Runs on any thread."""
 
 import copy
+import functools
 import hashlib
 import inspect
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,23 @@ from ..loading.libraries import mlx_vlm_utils
 
 _CACHE_BYTES = 128 << 20
 _ABOUT_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_SMALL_BYTES = 1024
+_PILLOW_PIXEL_BYTES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Deferred(ProcessedImage):
+    """Holds the picture in place of its large arrays: tiles in float32 can be thousands of times its size."""
+
+    picture: Image.Image
+    process: Callable[[Image.Image], ProcessedImage]
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + _picture_bytes(self.picture)
+
+    def inputs(self) -> Mapping[str, Any]:
+        return self.process(self.picture).arrays
 
 
 class MlxImageProcessor:
@@ -31,7 +50,8 @@ class MlxImageProcessor:
         _apply(self._processor.image_processor, settings)
         self._salt = json.dumps(settings, sort_keys=True).encode()
         self._lock = threading.Lock()  # a processor changes its tokenizer's settings as it goes
-        self._cache: LRUCache[str, ProcessedImage] = LRUCache(_CACHE_BYTES, _size)
+        self._cache: LRUCache[str, ProcessedImage] = LRUCache(_CACHE_BYTES, lambda image: image.nbytes)
+        self._cache_lock = threading.Lock()  # its own, so that a hit waits for no other image
 
         config, self._spell = checkpoint.config, checkpoint.tokenizer.convert_ids_to_tokens
         own_id = getattr(self._processor, "image_token_id", None)
@@ -63,12 +83,26 @@ class MlxImageProcessor:
     def process(self, image: Image.Image) -> ProcessedImage:
         digest = hashlib.sha256(self._salt + repr(image.size).encode())
         digest.update(image.tobytes())
-        key = digest.hexdigest()
+        whole = self._whole(digest.hexdigest(), image)
+        if whole.nbytes <= _picture_bytes(image):
+            return whole
+        small = {name: array for name, array in whole.arrays.items() if array.nbytes <= _SMALL_BYTES}
+        again = functools.partial(self._whole, whole.key)
+        return _Deferred(whole.key, whole.text, whole.token_count, small, image, again)
+
+    def _whole(self, key: str, image: Image.Image) -> ProcessedImage:
+        if known := self._cached(key):
+            return known
         with self._lock:
-            processed = self._cache.get(key) or self._run(image, self.placeholders[0], key)
-            if _size(processed) <= _CACHE_BYTES:
-                self._cache[key] = processed
+            processed = self._cached(key) or self._run(image, self.placeholders[0], key)
+            if processed.nbytes <= _CACHE_BYTES:
+                with self._cache_lock:
+                    self._cache[key] = processed
         return processed
+
+    def _cached(self, key: str) -> ProcessedImage | None:
+        with self._cache_lock:
+            return self._cache.get(key)
 
     def _run(self, image: Image.Image, placeholder: str, key: str) -> ProcessedImage:
         if min(image.size) < 4:  # processors would take so short an axis for the colour channels
@@ -82,8 +116,8 @@ class MlxImageProcessor:
         return ProcessedImage(key, text, ids.count(self.token_id), arrays)
 
 
-def _size(image: ProcessedImage) -> int:
-    return sum(array.nbytes for array in image.arrays.values())
+def _picture_bytes(image: Image.Image) -> int:
+    return image.width * image.height * _PILLOW_PIXEL_BYTES
 
 
 def _apply(processor: Any, settings: Mapping[str, Any]) -> None:
