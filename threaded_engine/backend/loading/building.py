@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from . import weight_names
 from .checkpoints import MlxCheckpoint
 from .libraries import mlx_lm_utils, mlx_vlm_utils
 from .rotary import complete_ropes
@@ -19,9 +20,7 @@ def build_model(checkpoint: MlxCheckpoint) -> nn.Module:
     The libraries' loaders know every family's names and every stored quantisation, but choose and read
     the files themselves. So each runs with its readers replaced."""
     config = copy.deepcopy(dict(checkpoint.translation.config))
-    arrays = checkpoint.weights.arrays()
-    if config["model_type"] == "gpt_oss":
-        arrays = dict(map(_as_linear_experts, arrays.items()))
+    arrays = weight_names.respell(checkpoint.weights.arrays(), config)
     readers = {"load_config": lambda _: config, "glob": SimpleNamespace(glob=lambda _: ["weights"])}
     if checkpoint.vision:
         load = _with_globals(mlx_vlm_utils().load_model, **readers, _load_safetensors=lambda _: arrays)
@@ -48,11 +47,3 @@ def _with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
     twin = FunctionType(function.__code__, function.__globals__ | replaced, argdefs=function.__defaults__)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
-
-
-def _as_linear_experts(weight: tuple[str, mx.array]) -> tuple[str, mx.array]:
-    """Unquantised, gpt-oss's experts are bare (experts, inputs, outputs), which mlx-lm does not expect."""
-    name, array = weight
-    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-        return f"{name}.weight", mx.contiguous(array.swapaxes(1, 2))
-    return weight

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import ConfigError
 from .libraries import mlx_lm_utils, mlx_vlm_utils
+from .translation import mlx_type
 
 _CROSS_ATTENDING = ("mllama", "florence2")
 _FOREIGN_QUANTISERS = ("aqlm", "bitsandbytes", "eetq", "higgs", "hqq", "quanto", "spqr", "torchao", "vptq")
@@ -23,7 +24,8 @@ def find_family(model: str, config: Mapping[str, Any], vision: bool) -> ModuleTy
     try:
         if vision:
             return mlx_vlm_utils().get_model_and_args(config)[0]
-        return sys.modules[mlx_lm_utils()._get_classes(config)[1].__module__]
+        classes = mlx_lm_utils()._get_classes({**config, "model_type": mlx_type(config["model_type"])})
+        return sys.modules[classes[1].__module__]
     except (ValueError, KeyError, ImportError, SystemExit):  # olmo's module exits without its dependency
         library = "mlx-vlm" if vision else "mlx-lm"
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,30 +15,38 @@ from ...errors import ConfigError
 from .checkpoints import MlxCheckpoint
 from .translation.rope import UNSCALED, Rope
 
+_ROTARY = re.compile("rope|rotary", re.IGNORECASE)
 _SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def complete_ropes(language_model: nn.Module, checkpoint: MlxCheckpoint) -> None:
-    ropes = checkpoint.translation.ropes
-    for layer_type, rope in ropes.items():
-        if rope["rope_type"] in UNSCALED or (rope.get("factor") == 1 and rope["rope_type"] == "linear"):
+    config = checkpoint.config
+    for layer_type, rope in checkpoint.translation.ropes.items():
+        kind = rope["rope_type"]
+        if config["model_type"] == "glm":  # its class turns the whole head, whatever the config says
+            for module in _rotary_modules(language_model):
+                module.dims = int(config["head_dim"] * rope.get("partial_rotary_factor", 1))
+        if kind in UNSCALED or (kind != "longrope" and rope.get("factor") == 1):
             continue
-        found = [module for module in language_model.modules() if _is_rotary(module)]
-        if found and all(map(_is_plain, found)) and not layer_type and rope["rope_type"] in _SCALINGS:
-            _scale_plain_ropes(language_model, rope, checkpoint.config)
-        if rope["rope_type"] == "yarn":
-            for module in filter(_is_rotary, language_model.modules()):
-                _set_yarn(module, rope, rope.get("rope_theta") or checkpoint.config["rope_theta"])
-        found = [module for module in language_model.modules() if _is_rotary(module)]
-        if found and all(map(_is_plain, found)):
+        if not layer_type and kind in _SCALINGS and _is_unscaled(language_model):
+            _scale_plain_ropes(language_model, rope, config)
+        if kind == "yarn":
+            for module in _rotary_modules(language_model):
+                _set_yarn(module, rope, rope.get("rope_theta") or config["rope_theta"])
+        if _is_unscaled(language_model):
             raise ConfigError(
-                f"{checkpoint.name} has a rope of type {rope['rope_type']!r} in config.json, which MLX's "
-                f"{checkpoint.config['model_type']} cannot honour"
+                f"{checkpoint.name} has a rope of type {kind!r} in config.json, which MLX's "
+                f"{config['model_type']} cannot honour"
             )
 
 
-def _is_rotary(module: nn.Module) -> bool:
-    return any(word in type(module).__name__.lower() for word in ("rope", "rotary"))
+def _rotary_modules(language_model: nn.Module) -> list[nn.Module]:
+    return [module for module in language_model.modules() if _ROTARY.search(type(module).__name__)]
+
+
+def _is_unscaled(language_model: nn.Module) -> bool:
+    modules = _rotary_modules(language_model)
+    return bool(modules) and all(map(_is_plain, modules))
 
 
 def _is_plain(module: nn.Module) -> bool:

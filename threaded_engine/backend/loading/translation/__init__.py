@@ -14,6 +14,8 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 _UNSTATED_CONTEXT = 32768  # state-space models name no limit
 _TEXT_KEYS = ("text_config", "llm_config")
 _FLAT_FAMILIES = ("qwen2_vl", "qwen2_5_vl")  # their classes look for the language model's keys at the top
+_ALSO_AT_THE_TOP = ("vocab_size", "eos_token_id")
+_TEXT_HALVES = ("qwen3_5_text", "qwen3_5_moe_text")
 _TIED = "tie_word_embeddings"
 _HEAD = re.compile(r"lm_head|embed_out|(^|model\.)output\.weight")
 
@@ -41,6 +43,11 @@ def translate(
         ) from None
 
 
+def mlx_type(model_type: str) -> str:
+    """transformers saves the language model of some vision models under a type of its own."""
+    return model_type.removesuffix("_text") if model_type in _TEXT_HALVES else model_type
+
+
 def _translate(config: dict[str, Any], reads: Collection[str], weights: Collection[str]) -> Translation:
     part = next((key for key in _TEXT_KEYS if config.get(key)), None)
     text = config[part] if part else config
@@ -50,12 +57,12 @@ def _translate(config: dict[str, Any], reads: Collection[str], weights: Collecti
     ropes = _respell(text, standard, reads)
     if config["model_type"] in _FLAT_FAMILIES:
         config |= {key: value for key, value in text.items() if key != "model_type"}
-    elif "vocab_size" in text:
-        config.setdefault("vocab_size", text["vocab_size"])
-    notices = unread.check(text, standard, reads) + rope.notices(ropes)
+    config |= {key: text[key] for key in _ALSO_AT_THE_TOP if key in text and key not in config}
+    notices = unread.check(standard, reads) + rope.notices(ropes)
+    config["model_type"] = mlx_type(config["model_type"])
     flat = config | text
     context = max(next(filter(None, map(flat.get, _CONTEXT_KEYS)), _UNSTATED_CONTEXT), rope.reach(ropes))
-    if (window := layers.ignored_window(text, reads)) and window < context:
+    if (window := layers.ignored_window(text, standard, reads)) and window < context:
         notices.append(f"MLX does not slide its sliding_window, so its context ends at {window} tokens")
         context = window
     return Translation(config, flat, ropes, context, notices)
@@ -64,7 +71,7 @@ def _translate(config: dict[str, Any], reads: Collection[str], weights: Collecti
 def _respell(text: dict[str, Any], standard: Standard, reads: Collection[str]) -> dict[str, rope.Rope]:
     """Adds every spelling of each key, since a model class takes the one that it knows."""
     ropes = rope.read(text, standard.values)
-    rope.write(text, ropes)
+    rope.write(text, ropes, reads)
     for key, value in standard.values.items():
         text.setdefault(key, value)
     if isinstance(heads := text.get("num_attention_heads"), int) and "hidden_size" in text:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from .standard import Standard
 from .unread import Unsupported
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -12,26 +13,28 @@ _GLOBAL_NAMES = {"head_dim": "global_head_dim", "num_key_value_heads": "num_glob
 
 
 def respell(text: dict[str, Any], reads: Collection[str]) -> None:
-    if not (types := text.get("layer_types")):
+    types = text.get("layer_types") or []
+    if text.get("per_layer_config") is not None and "per_layer_config" not in reads:
+        _respell_overrides(text, types, reads)
+    if not types:
         return
-    if text.get("per_layer_config"):
-        _respell_overrides(text, reads)
     if "layer_types" not in reads:
-        text |= {
-            key: _period(types) for key in _PERIODS if key in reads and not isinstance(text.get(key), str)
-        }
+        for key in _PERIODS:
+            if key in reads and isinstance(written := text.get(key, 1), int) and written:  # not "LLLG" or none
+                text[key] = _period(types)
     elif "mamba" in reads and "linear_attention" not in reads:
         text["layer_types"] = [_OLDER_TYPES.get(kind, kind) for kind in types]
 
 
-def ignored_window(text: Mapping[str, Any], reads: Collection[str]) -> int | None:
+def ignored_window(text: Mapping[str, Any], standard: Standard, reads: Collection[str]) -> int | None:
     """The sliding window, if the model class would attend past it. Up to there it is exact."""
-    window, types = text.get("sliding_window"), text.get("layer_types")
+    window = standard.values.get("sliding_window") if "sliding_window" in standard.defaults else None
+    types = text.get("layer_types")
     slides = _SLIDING in types if types else text.get("use_sliding_window", True)
-    # A class that can slide does so in the layers that a list or a period names.
+    # A class that reads a list of layers slides in none unless it gets one.
     told_where = types or "layer_types" not in reads or any(key in reads for key in _PERIODS)
-    honoured = told_where and any(name in reads for name in ("sliding_window", "sliding_window_size"))
-    return window if slides and isinstance(window, int) and window > 0 and not honoured else None
+    honoured = told_where and any("window" in name for name in reads)
+    return window if slides and window and not honoured else None
 
 
 def _period(types: list[str]) -> int:
@@ -41,10 +44,12 @@ def _period(types: list[str]) -> int:
     return period
 
 
-def _respell_overrides(text: dict[str, Any], reads: Collection[str]) -> None:
+def _respell_overrides(text: dict[str, Any], types: list[str], reads: Collection[str]) -> None:
     """Gemma 4's layers of full attention have heads of their own size and number."""
-    overrides = {int(layer): values for layer, values in text["per_layer_config"].items()}
-    full = [layer for layer, kind in enumerate(text["layer_types"]) if kind == _FULL]
-    shared = next(iter(overrides.values()))
-    if overrides == dict.fromkeys(full, shared) and all(_GLOBAL_NAMES.get(key) in reads for key in shared):
+    overrides = {int(layer): values for layer, values in text["per_layer_config"].items() if values}
+    shared = next(iter(overrides.values()), {})
+    in_full_layers = {layer: shared for layer, kind in enumerate(types) if kind == _FULL and shared}
+    if overrides != in_full_layers or not all(_GLOBAL_NAMES.get(key) in reads for key in shared):
+        raise Unsupported("a per_layer_config")
+    if "global_head_dim" in reads:
         text |= {"global_head_dim": text["head_dim"]} | {_GLOBAL_NAMES[key]: shared[key] for key in shared}

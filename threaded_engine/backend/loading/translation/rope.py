@@ -2,7 +2,7 @@
 and transformers 4 write `rope_theta`, `rope_scaling` and a few more. MLX's classes read either."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from .unread import Unsupported
@@ -48,11 +48,13 @@ def read(text: Mapping[str, Any], standard: Mapping[str, Any]) -> dict[str, Rope
     return ropes
 
 
-def write(text: dict[str, Any], ropes: Mapping[str, Rope]) -> None:
+def write(text: dict[str, Any], ropes: Mapping[str, Rope], reads: Collection[str]) -> None:
     """In both spellings. A config in the older one keeps what its publisher wrote."""
     if not ropes:
         return
     flat = _flat_spelling(ropes)
+    if text.get("rope_parameters") and "rope_parameters" not in reads:
+        _check_flat_suffices(ropes, flat, reads)
     text |= flat if text.get("rope_parameters") else {key: flat[key] for key in flat.keys() - text.keys()}
     text["rope_parameters"] = copy.deepcopy(ropes.get("", ropes))
 
@@ -79,6 +81,16 @@ def _flat_spelling(ropes: Mapping[str, Rope]) -> dict[str, Any]:
     if "" not in ropes:  # at the top it would count for every type of layer
         flat.pop("partial_rotary_factor", None)
     return flat
+
+
+def _check_flat_suffices(ropes: Mapping[str, Rope], flat: Mapping[str, Any], reads: Collection[str]) -> None:
+    """The flat spelling scales only full attention, and has a second base only in some families."""
+    local = ropes.get("sliding_attention")
+    if not local or "full_attention" not in ropes:
+        return
+    own_base = local.get("rope_theta") != flat.get("rope_theta") and "rope_local_base_freq" not in reads
+    if own_base or local["rope_type"] not in UNSCALED:
+        raise Unsupported("rope_parameters of their own for sliding_attention")
 
 
 def _kind(rope: Rope) -> str:

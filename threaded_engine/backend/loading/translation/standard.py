@@ -26,7 +26,8 @@ def standardise(config: Mapping[str, Any]) -> Standard:
         saved, defaults = text.to_dict(), type(text)().to_dict()
     except Exception:  # noqa: BLE001 - transformers validates config.json, in ways that MLX does not need
         return Standard()
-    general = PreTrainedConfig().to_dict()
+    # Where per_layer_config is not written, the keys that it is made from are.
+    general = {*PreTrainedConfig().to_dict(), "per_layer_config"}
     values = {key: value for key, value in saved.items() if key not in general}
     aliases = {alias: key for alias, key in text.attribute_map.items() if key in values}
     return Standard(

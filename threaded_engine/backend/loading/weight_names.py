@@ -1,0 +1,27 @@
+"""Weights that transformers saves under names, or in a layout, that MLX's classes do not expect."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+_NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")
+_BARE_TOWER = re.compile(r"\bvision_tower\.(?=embeddings|encoder|head|post_layernorm|pre_layrnorm)")
+
+
+def respell(arrays: dict[str, mx.array], config: Mapping[str, Any]) -> dict[str, mx.array]:
+    if config["model_type"] == "gpt_oss":
+        return dict(_as_linear_experts(name, array) for name, array in arrays.items())
+    if config["model_type"] == "gpt2":
+        return {name.removeprefix("transformer."): array for name, array in arrays.items()}
+    if (config.get("vision_config") or {}).get("model_type") in _NESTED_TOWERS:
+        return {_BARE_TOWER.sub("vision_tower.vision_model.", name): array for name, array in arrays.items()}
+    return arrays
+
+
+def _as_linear_experts(name: str, array: mx.array) -> tuple[str, mx.array]:
+    """Unquantised, gpt-oss's experts are bare arrays of (experts, inputs, outputs)."""
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return f"{name}.weight", mx.contiguous(array.swapaxes(1, 2))
+    return name, array
