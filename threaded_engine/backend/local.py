@@ -47,8 +47,8 @@ class LocalBackend:
     def machine(self) -> Machine:
         return self._machine
 
-    def fetch(self, model: str) -> Checkpoint:
-        return checkpoints.fetch(model)
+    def fetch(self, model: str, revision: str | None = None) -> Checkpoint:
+        return checkpoints.fetch(model, revision)
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
         assert isinstance(checkpoint, MlxCheckpoint)

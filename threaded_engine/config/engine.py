@@ -109,6 +109,7 @@ class EngineConfig:
     )
     spec_draft_length: int | None = setting(integer(0, 64), "Tokens drafted per step; 0 adapts.")
 
+    revision: str | None = setting(TEXT, "The branch, tag or commit of a Hugging Face id.")
     quantization: str | None = setting(choice("q8", "q4"), "Quantise the weights at load.")
     num_threads: int | None = setting(integer(1, 1024), "Threads of the CPU kernels.")
     tensor_parallel_shards: int | None = setting(integer(1), "The number of ranks; must match the launch.")

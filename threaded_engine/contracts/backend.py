@@ -29,7 +29,16 @@ class ProcessedImage:
     key: str  # of the pixels and the processor's settings
     text: str  # what stands for the image in a prompt
     token_count: int  # of image tokens in that text
-    arrays: Mapping[str, Any]  # the encoder's inputs, as NumPy arrays
+    arrays: Mapping[str, Any]  # the encoder's inputs, as NumPy arrays: at least the small ones
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds while its request waits."""
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def inputs(self) -> Mapping[str, Any]:
+        """All of the encoder's inputs. Those that it does not hold are made again, which is slow."""
+        return self.arrays
 
 
 class ImageSpan(NamedTuple):
@@ -201,7 +210,7 @@ class Backend(Protocol):
 
     def machine(self) -> Machine: ...
 
-    def fetch(self, model: str) -> Checkpoint: ...
+    def fetch(self, model: str, revision: str | None = None) -> Checkpoint: ...
 
     def estimate(
         self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False

@@ -60,10 +60,7 @@ def held_bytes(request: Request, prepared: Prepared) -> dict[Hashable, int]:
         + _BYTES_PER_JSON_BYTE * _json_bytes([tools, generation])
         + (_GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_JSON_BYTE * schemas if prepared.constraints else 0)
     )
-    images: dict[Hashable, int] = {
-        id(image): sum(array.nbytes for array in image.arrays.values())
-        for _, _, image in prepared.prompt.images
-    }
+    images: dict[Hashable, int] = {id(image): image.nbytes for _, _, image in prepared.prompt.images}
     return {prepared.request_id: own, **images}
 
 

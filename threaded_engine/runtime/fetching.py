@@ -19,16 +19,20 @@ def fetch_config(backend: Backend, config: EngineConfig, serving: FetchedConfig 
 
 
 def _fetch(backend: Backend, config: EngineConfig, serving: FetchedConfig | None) -> FetchedConfig:
-    def fetch(name: str, known: Checkpoint | None) -> Checkpoint:
+    def fetch(name: str, revision: str | None, known: Checkpoint | None) -> Checkpoint:
         # A model whose folder has been removed may be in memory still, and then takes new settings.
-        if known and known.name == name and not (known.changed() and known.folder.exists()):
+        if (
+            known
+            and (known.name, known.revision) == (name, revision)
+            and not (known.changed() and known.folder.exists())
+        ):
             return known
-        return backend.fetch(name)
+        return backend.fetch(name, revision)
 
-    checkpoint = fetch(str(config.model), serving.checkpoint if serving else None)
+    checkpoint = fetch(str(config.model), config.revision, serving.checkpoint if serving else None)
     estimate, draft = backend.estimate(checkpoint, config.quantization), None
     if name := draft_model(config):
-        draft = fetch(name, serving.draft if serving else None)
+        draft = fetch(name, None, serving.draft if serving else None)
         if not (serving and serving.draft is draft and serving.checkpoint is checkpoint):
             _check_vocabularies(checkpoint, draft)
         estimate += backend.estimate(draft, None, draft=True)

@@ -55,7 +55,7 @@ def _as_viewed(image: Image.Image) -> Image.Image:
         raise RequestError(f"the image is {image.width}x{image.height}; it must be 1 pixel to 64 megapixels")
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise RequestError(
-            f"the image is {image.width}x{image.height}; its aspect ratio must be at most {MAX_ASPECT_RATIO} to 1"
+            f"the image is {image.width}x{image.height}; the limit on aspect ratio is {MAX_ASPECT_RATIO} to 1"
         )
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16") or image.mode == "I":  # converting would clip, not scale

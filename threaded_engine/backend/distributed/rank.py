@@ -69,11 +69,11 @@ class Rank(LocalBackend):
         """Take leave of the other ranks. Returns whether they are still in step."""
         return not self.link.lost
 
-    def do_fetch(self, number: int, model: str) -> list[bool]:
+    def do_fetch(self, number: int, model: str, revision: str | None) -> list[bool]:
         """On another thread, as a download may outlast the watchdog's patience."""
         if number not in self._fetches:
             fetcher = ThreadPoolExecutor(1)
-            self._fetches[number] = fetcher.submit(self.fetch, model)
+            self._fetches[number] = fetcher.submit(self.fetch, model, revision)
             fetcher.shutdown(wait=False)
         fetch = self._fetches[number]
         return self._agree(lambda: fetch.done() and bool(fetch.result()))

@@ -23,7 +23,9 @@ class Network:
         self.model = build_model(checkpoint)
         self.language_model: nn.Module = self.model.language_model if self.vision else self.model
         # Gemma 4 attends both ways inside an image only if it is told which tokens are one.
-        self.takes_token_types = self.vision and checkpoint.config.get("use_bidirectional_attention") == "vision"
+        self.takes_token_types = (
+            self.vision and checkpoint.config.get("use_bidirectional_attention") == "vision"
+        )
         if self.takes_token_types:
             _overlay_chunks(self.language_model.model)
         self._caches = importlib.import_module(
@@ -64,13 +66,15 @@ class Network:
 
 
 def _overlay_chunks(decoder: nn.Module) -> None:
-    """mlx-vlm opens the mask over an image only if no keys come before the chunk. The chunk's own are last."""
+    """mlx-vlm opens the mask over an image only if no keys come before the chunk's own."""
     overlay = decoder._apply_blockwise_bidirectional_overlay
 
     def overlay_chunk(mask: mx.array, token_types: mx.array) -> mx.array:
         earlier = mask.shape[-1] - token_types.shape[1]
         own = overlay(mask[..., earlier:], token_types)
-        return mx.concatenate([mx.broadcast_to(mask[..., :earlier], (*own.shape[:-1], earlier)), own], axis=-1)
+        return mx.concatenate(
+            [mx.broadcast_to(mask[..., :earlier], (*own.shape[:-1], earlier)), own], axis=-1
+        )
 
     decoder._apply_blockwise_bidirectional_overlay = overlay_chunk
 

@@ -3,7 +3,7 @@
 import importlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -16,11 +16,12 @@ from .checkpoints import MlxCheckpoint
 from .translation.rope import UNSCALED, Rope
 
 _ROTARY = re.compile("rope|rotary", re.IGNORECASE)
+_ABOUT_SCALING = re.compile("^(long_|rope_)?factor$|^initialize_rope$|yarn|llama3", re.IGNORECASE)
 _SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def complete_ropes(language_model: nn.Module, checkpoint: MlxCheckpoint) -> None:
-    config = checkpoint.config
+    config, reads = checkpoint.config, checkpoint.translation.reads
     for layer_type, rope in checkpoint.translation.ropes.items():
         kind = rope["rope_type"]
         if config["model_type"] == "glm":  # its class turns the whole head, whatever the config says
@@ -28,12 +29,12 @@ def complete_ropes(language_model: nn.Module, checkpoint: MlxCheckpoint) -> None
                 module.dims = int(config["head_dim"] * rope.get("partial_rotary_factor", 1))
         if kind in UNSCALED or (kind != "longrope" and rope.get("factor") == 1):
             continue
-        if not layer_type and kind in _SCALINGS and _is_unscaled(language_model):
+        if not layer_type and kind in _SCALINGS and not _is_scaled(language_model, reads):
             _scale_plain_ropes(language_model, rope, config)
         if kind == "yarn":
             for module in _rotary_modules(language_model):
                 _set_yarn(module, rope, rope.get("rope_theta") or config["rope_theta"])
-        if _is_unscaled(language_model):
+        if not _is_scaled(language_model, reads):
             raise ConfigError(
                 f"{checkpoint.name} has a rope of type {kind!r} in config.json, which MLX's "
                 f"{config['model_type']} cannot honour"
@@ -44,18 +45,20 @@ def _rotary_modules(language_model: nn.Module) -> list[nn.Module]:
     return [module for module in language_model.modules() if _ROTARY.search(type(module).__name__)]
 
 
-def _is_unscaled(language_model: nn.Module) -> bool:
+def _is_scaled(language_model: nn.Module, reads: Collection[str]) -> bool:
+    """The libraries' common ropes show it. A family's own is trusted if its code speaks of scaling."""
+    trusted = any(map(_ABOUT_SCALING.search, reads))
+
+    def is_scaled(module: nn.Module) -> bool:
+        if type(module) is nn.RoPE:
+            return module.scale != 1
+        if "_inv_freq" in module and hasattr(module, "base"):
+            plain = module.base ** -np.linspace(0, 1, module._inv_freq.size, endpoint=False)
+            return not np.allclose(module._inv_freq, plain, rtol=1e-4, atol=0)
+        return trusted or type(module).__module__.endswith("rope_utils")
+
     modules = _rotary_modules(language_model)
-    return bool(modules) and all(map(_is_plain, modules))
-
-
-def _is_plain(module: nn.Module) -> bool:
-    if type(module) is nn.RoPE:
-        return module.scale == 1
-    if "_inv_freq" in module and hasattr(module, "base"):
-        plain = module.base ** -np.linspace(0, 1, module._inv_freq.size, endpoint=False)
-        return np.allclose(module._inv_freq, plain, rtol=1e-4, atol=0)
-    return False
+    return any(map(is_scaled, modules)) if modules else trusted
 
 
 def _scale_plain_ropes(language_model: nn.Module, rope: Rope, config: Mapping[str, Any]) -> None:

@@ -66,7 +66,9 @@ def _inputs_of(image: ProcessedImage) -> Sliced[Mapping[str, Any]]:
     return inputs.result()
 
 
-def _tiles(prompt: TokenizedPrompt, span: ImageSpan, arrays: Mapping[str, Any]) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
+def _tiles(
+    prompt: TokenizedPrompt, span: ImageSpan, arrays: Mapping[str, Any]
+) -> list[tuple[NDArray[np.int64], Mapping[str, Any]]]:
     """The token ids and arrays of each part that can be encoded alone, so that slices stay short and
     memory small. Tiles are such parts if each has a run of image tokens to itself."""
     ids = np.array(prompt.token_ids[span.start : span.end])

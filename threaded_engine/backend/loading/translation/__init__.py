@@ -16,6 +16,10 @@ _TEXT_KEYS = ("text_config", "llm_config")
 _FLAT_FAMILIES = ("qwen2_vl", "qwen2_5_vl")  # their classes look for the language model's keys at the top
 _ALSO_AT_THE_TOP = ("vocab_size", "eos_token_id")
 _TEXT_HALVES = ("qwen3_5_text", "qwen3_5_moe_text")
+# What their image encoders must be called; transformers 5 saves "..._vision".
+_TOWER_TYPES = {kind: kind for kind in (*_FLAT_FAMILIES, "qwen3_vl", "qwen3_vl_moe")} | {
+    "kimi_k25": "moonvit"
+}
 _TIED = "tie_word_embeddings"
 _HEAD = re.compile(r"lm_head|embed_out|(^|model\.)output\.weight")
 
@@ -25,6 +29,7 @@ class Translation:
     config: Mapping[str, Any]  # for the model class
     text: Mapping[str, Any]  # the same, with the language model's keys on top
     ropes: Mapping[str, rope.Rope]  # by the type of layer; under "" if all layers have the same
+    reads: Collection[str]  # the names that the model class reads
     context_length: int
     notices: list[str]  # where the model may differ from its publisher's, for the log
 
@@ -55,17 +60,14 @@ def _translate(config: dict[str, Any], reads: Collection[str], weights: Collecti
     standard = standardise(config)
     _settle_tying(config, text, weights)
     ropes = _respell(text, standard, reads)
-    if config["model_type"] in _FLAT_FAMILIES:
-        config |= {key: value for key, value in text.items() if key != "model_type"}
-    config |= {key: text[key] for key in _ALSO_AT_THE_TOP if key in text and key not in config}
+    _respell_outer(config, text)
     notices = unread.check(standard, reads) + rope.notices(ropes)
-    config["model_type"] = mlx_type(config["model_type"])
     flat = config | text
     context = max(next(filter(None, map(flat.get, _CONTEXT_KEYS)), _UNSTATED_CONTEXT), rope.reach(ropes))
     if (window := layers.ignored_window(text, standard, reads)) and window < context:
         notices.append(f"MLX does not slide its sliding_window, so its context ends at {window} tokens")
         context = window
-    return Translation(config, flat, ropes, context, notices)
+    return Translation(config, flat, ropes, reads, context, notices)
 
 
 def _respell(text: dict[str, Any], standard: Standard, reads: Collection[str]) -> dict[str, rope.Rope]:
@@ -84,10 +86,17 @@ def _respell(text: dict[str, Any], standard: Standard, reads: Collection[str]) -
     return ropes
 
 
+def _respell_outer(config: dict[str, Any], text: Mapping[str, Any]) -> None:
+    kind = config["model_type"]
+    if kind in _FLAT_FAMILIES:
+        config |= text
+    config |= {key: text[key] for key in _ALSO_AT_THE_TOP if key in text and key not in config}
+    config["model_type"] = mlx_type(kind)
+    if (tower := config.get("vision_config")) and kind in _TOWER_TYPES:
+        tower["model_type"] = _TOWER_TYPES[kind]
+
+
 def _settle_tying(config: dict[str, Any], text: dict[str, Any], weights: Collection[str]) -> None:
-    """The key may stand at either level, or nowhere, and the libraries' defaults for it differ."""
-    tied = text.get(_TIED, config.get(_TIED))
-    if tied is None:
-        tied = not any(_HEAD.search(name) for name in weights)
-    text[_TIED] = tied
-    config.setdefault(_TIED, tied)
+    """The weights tell, if the key's two levels disagree or it stands nowhere: defaults for it differ."""
+    stated = {text.get(_TIED), config.get(_TIED)} - {None}
+    text[_TIED] = config[_TIED] = stated.pop() if len(stated) == 1 else not any(map(_HEAD.search, weights))

@@ -20,7 +20,9 @@ def respell(text: dict[str, Any], reads: Collection[str]) -> None:
         return
     if "layer_types" not in reads:
         for key in _PERIODS:
-            if key in reads and isinstance(written := text.get(key, 1), int) and written:  # not "LLLG" or none
+            if (
+                key in reads and isinstance(written := text.get(key, 1), int) and written
+            ):  # not "LLLG" or none
                 text[key] = _period(types)
     elif "mamba" in reads and "linear_attention" not in reads:
         text["layer_types"] = [_OLDER_TYPES.get(kind, kind) for kind in types]
@@ -47,7 +49,7 @@ def _period(types: list[str]) -> int:
 def _respell_overrides(text: dict[str, Any], types: list[str], reads: Collection[str]) -> None:
     """Gemma 4's layers of full attention have heads of their own size and number."""
     overrides = {int(layer): values for layer, values in text["per_layer_config"].items() if values}
-    shared = next(iter(overrides.values()), {})
+    shared: dict[str, int] = next(iter(overrides.values()), {})
     in_full_layers = {layer: shared for layer, kind in enumerate(types) if kind == _FULL and shared}
     if overrides != in_full_layers or not all(_GLOBAL_NAMES.get(key) in reads for key in shared):
         raise Unsupported("a per_layer_config")

@@ -7,7 +7,13 @@ from collections.abc import Collection
 
 from .standard import Standard
 
-_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act", "mamba_hidden_act")
+_ACTIVATIONS = (
+    "hidden_act",
+    "hidden_activation",
+    "activation_function",
+    "mlp_hidden_act",
+    "mamba_hidden_act",
+)
 # Each of these changes the logits in some family whose class does not read it.
 _ARITHMETIC = (
     *_ACTIVATIONS,
