@@ -72,6 +72,17 @@ def test_native_pages_count_once(start, tiny):
     assert host.engine.metrics()["prefix_cache_bytes"] == before * (16 + 8) // 16
 
 
+@needs_kernels
+def test_requests_that_share_pages_leave_another_chat_alone(start, tiny):
+    host = start(tiny(), max_total_sequence_length=4000, speculative_mode="disable")
+    host.run(chat := prompt_of(1000, 1), max_tokens=1)
+    prompts = [prompt_of(1500) + [number] * 8 for number in range(16)]
+    for request in [host.add(prompt, max_tokens=44, ignore_eos=True) for prompt in prompts]:
+        assert host.wait(request).completion_tokens == 44
+    assert host.engine.metrics()["preemptions"] == 0
+    assert host.run(chat, max_tokens=1).cached_tokens == 999
+
+
 @pytest.mark.parametrize("kind", ["gemma3_text", "gemma4_text", "qwen3_next", "lfm2"])
 def test_layers_that_keep_less_leave_more_tokens(start, tiny, kernels, kind):
     host = start(tiny(kind))

@@ -14,6 +14,9 @@ from .ledger import Ledger
 
 Keys: TypeAlias = NDArray[np.int64]
 
+# An entry that adds fewer tokens than this to the others is not worth the page or the state that it holds.
+_SLIGHT = 64
+
 
 def common_length(a: Keys, b: Keys) -> int:
     length = min(len(a), len(b))
@@ -107,7 +110,7 @@ class PrefixCache:
 
     def shrink(self, *, max_bytes: float, max_entries: float) -> None:
         while self._entries and self.bytes > max_bytes:
-            self._evict(next(iter(self._entries)))
+            self._evict(self._most_dispensable())
         # Their number says nothing of memory, so short entries make way before a long one that is older.
         while len(self) > max_entries:
             older_half = itertools.islice(self._entries, (len(self) + 1) // 2)
@@ -119,7 +122,12 @@ class PrefixCache:
             usage.leaves_room_for(self.tokens, self.bytes, 0)  # the usual case, and quick
             or usage.leaves_room_for(self.tokens, self.bytes, self._pages.count_among(usage.pages))
         ):
-            self._evict(next(iter(self._entries)))
+            self._evict(self._most_dispensable())
+
+    def _most_dispensable(self) -> _Node:
+        """The least recently used, of those that are nearly covered by others if there are any."""
+        covered = (node for node in self._entries if self._tokens_saved(node) < min(_SLIGHT, node.depth // 4))
+        return next(covered, next(iter(self._entries)))
 
     def _tokens_saved(self, node: _Node) -> int:
         """About how many of its tokens would have to be computed again without this entry."""
