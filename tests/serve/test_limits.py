@@ -22,11 +22,12 @@ JSON = st.recursive(st.integers() | TEXT, lambda inner: st.lists(inner) | st.dic
 
 
 def count(value):
-    """Values and containers. An empty container counts as holding one value."""
+    """Values with keys, and containers. An empty container counts as holding one value."""
     if not isinstance(value, dict | list):
         return 0, 0
     inner = [count(item) for item in (value.values() if isinstance(value, dict) else value)]
-    return max(len(value), 1) + sum(pair[0] for pair in inner), 1 + sum(pair[1] for pair in inner)
+    own = max(len(value) * (2 if isinstance(value, dict) else 1), 1)
+    return own + sum(pair[0] for pair in inner), 1 + sum(pair[1] for pair in inner)
 
 
 @given(JSON, st.integers(1, 9))
@@ -41,8 +42,9 @@ def test_values_are_counted_wherever_the_chunks_end(value, size):
     ("route", "body", "under", "over", "limit"),
     [
         (CHAT, lambda n: ASK | {"metadata": [[]] * n}, 199_990, 200_000, "200,000"),
-        (CHAT, lambda n: ASK | {"metadata": [0] * n}, 999_990, 1_000_000, "1,000,000"),
+        (CHAT, lambda n: ASK | {"metadata": [0] * n}, 999_980, 1_000_000, "1,000,000"),
         (CHAT, lambda n: ASK | {"messages": ASK["messages"] * n}, 10, 500_000, "200,000"),
+        (CHAT, lambda n: ASK | {"messages": ASK["messages"] * n}, 10, 20_001, "20,000"),
         (CHAT, lambda n: ASK | dict.fromkeys(map(str, range(n))), 1022, 1023, "1,024"),
         ("/v1/responses", lambda n: {"input": "a", "metadata": nested(n), "stream": True}, 250, 255, "250"),
         (

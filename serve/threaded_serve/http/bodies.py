@@ -49,7 +49,7 @@ class ByteLimits:
 
 
 class ValueCounter:
-    """Counts the values of a JSON text by the punctuation outside its strings, and builds none."""
+    """Counts the values and keys of a JSON text by the punctuation outside its strings, and builds none."""
 
     def __init__(self) -> None:
         self.values = self.containers = 0
@@ -63,7 +63,7 @@ class ValueCounter:
         outside = b"".join(pieces[self._quotes % 2 :: 2])
         self._quotes += len(pieces) - 1
         self.containers += outside.count(b"[") + outside.count(b"{")
-        self.values += outside.count(b",") + outside.count(b"]") + outside.count(b"}")
+        self.values += sum(map(outside.count, b",:]}"))
 
 
 async def read_json_bytes(request: Request) -> bytearray:
@@ -73,7 +73,7 @@ async def read_json_bytes(request: Request) -> bytearray:
         if counter.containers > MAX_CONTAINERS:
             raise ApiError(400, f"the body has more lists and objects than the limit of {MAX_CONTAINERS:,}")
         if counter.values > MAX_VALUES:
-            raise ApiError(400, f"the body has more values than the limit of {MAX_VALUES:,}")
+            raise ApiError(400, f"the body has more values and keys than the limit of {MAX_VALUES:,}")
         body += chunk
     return body
 

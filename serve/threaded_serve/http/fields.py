@@ -11,6 +11,7 @@ from .unknown import notice, objection
 Json = dict[str, Any]
 
 MAX_FIELDS = 1024
+MAX_ITEMS = 20_000
 _NAMES = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
 
 
@@ -61,6 +62,8 @@ class Fields:
 
     def children(self, key: str, items: list[Any] | None) -> Iterator["Fields"]:
         """The objects of a list that was taken from `key`. Each is finished after its turn."""
+        if len(items or ()) > MAX_ITEMS:
+            self.refuse(key, f"has more items than the limit of {MAX_ITEMS:,}")
         for index, item in enumerate(items or ()):
             yield (child := Fields(item, f"{self.path(key)}[{index}]"))
             child.finish()
@@ -75,6 +78,9 @@ class Fields:
     def leave_out(self, message: str, name: str) -> None:
         """Passes over the rest of this object, with a notice."""
         notice(message, name)
+        self.let_rest_pass()
+
+    def let_rest_pass(self) -> None:
         self._left.clear()
 
     def forbid(self, reason: str, *keys: str) -> None:

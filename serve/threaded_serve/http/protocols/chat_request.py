@@ -59,26 +59,24 @@ def _read_message(message: Fields, job: Job) -> Json:
     refusal, reasoning = message.take("refusal", str), message.take("reasoning", str)
     message.let_pass(*_ECHOED, "cache_control")
     message.forbid("use tool_calls", "function_call")
-    calls = message.take("tool_calls", list) or []
     return {
         "role": message.take("role", str, required=True),
         "content": content or refusal,
         "name": message.take("name", str),
-        "tool_calls": [
-            _read_call(Fields(call, message.path(f"tool_calls[{index}]"))) for index, call in enumerate(calls)
-        ],
+        "tool_calls": [_read_call(call) for call in message.each("tool_calls")],
         "tool_call_id": message.take("tool_call_id", str),
         "reasoning_content": message.take("reasoning_content", str) or reasoning,
     }
 
 
 def _read_call(call: Fields) -> Json:
-    """Whatever else a call has is its client's bookkeeping."""
     custom = call.take("type", str) == "custom"
     made = call.child("custom" if custom else "function", required=True)
     tool = Tool(made.take("name", str, required=True), custom=custom)
     given = made.take("input", str, required=True) if custom else made.take("arguments")
-    return past_call(tool, call.take("id"), given)
+    result = past_call(tool, call.take("id"), given)
+    call.let_rest_pass()  # its client's bookkeeping
+    return result
 
 
 def _read_part(part: Fields, job: Job) -> Json:
