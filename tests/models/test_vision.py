@@ -1,5 +1,6 @@
 """Tiny random-weight vision models against mlx-vlm's own single-request output."""
 
+import io
 import json
 
 import numpy as np
@@ -16,6 +17,8 @@ from threaded_engine import (
     RequestError,
     TextData,
 )
+from threaded_engine.backend.loading.checkpoints import fetch
+from threaded_engine.backend.vision import image_processor
 
 # With no special tokens: mlx-vlm would look for an image behind a generated image token.
 GREEDY = {
@@ -103,3 +106,31 @@ def test_no_chunk_cuts_an_image_after_a_hit_or_a_preemption(start, tiny, kind, c
     assert host.engine.metrics()["preemptions"] > 0
     chunks = [event["args"] for event in json.loads(trace.dump_json()) if event["name"] == "prefill"]
     assert not [chunk for chunk in chunks if begin < chunk["start"] < end or begin < chunk["end"] < end]
+
+
+@pytest.mark.parametrize("chunk", [7, 512])
+def test_gemma_4_attends_both_ways_in_an_image_in_any_chunk(start, tiny, kernels, chunk):
+    folder = tiny("gemma4", use_bidirectional_attention="vision")
+    host = start(folder, prefill_chunk_size=chunk)
+    messages = [turn("more text than one window holds", picture(1, (56, 140)), "b", picture(2), "c")]
+    assert_as_mlx_vlm(host, folder, messages, host.run(ChatData(messages), **GREEDY))
+
+
+def test_a_waiting_image_holds_no_more_than_its_pixels_and_is_processed_again(start, tiny, monkeypatch):
+    folder, small = tiny("idefics3"), picture(0, (16, 16))
+    processed = image_processor.MlxImageProcessor(fetch(str(folder)), {}).process(small)
+    assert processed.nbytes == 16 * 16 * 4 < processed.inputs()["pixel_values"].nbytes / 50
+    monkeypatch.setattr(image_processor, "_CACHE_BYTES", 1)
+    host, messages = start(folder), [turn(small, "a")]
+    assert_as_mlx_vlm(host, folder, messages, host.run(ChatData(messages), **GREEDY))
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl"])
+def test_the_limit_on_aspect_ratio(start, tiny, kind):
+    host = start(tiny(kind))
+    for size in [(600, 3), (1, 200)]:
+        assert host.run([ImageData(Image.new("RGB", size))], **GREEDY).finish_reason == "length"
+    for size in [(601, 3), (1, 201), (4_000_000, 3)]:
+        Image.new("1", size).save(file := io.BytesIO(), "PNG")
+        with pytest.raises(RequestError, match="aspect ratio is 200 to 1"):
+            host.add([ImageData(file.getvalue())])

@@ -17,6 +17,7 @@ from .translation.rope import UNSCALED, Rope
 
 _ROTARY = re.compile("rope|rotary", re.IGNORECASE)
 _ABOUT_SCALING = re.compile("^(long_|rope_)?factor$|^initialize_rope$|yarn|llama3", re.IGNORECASE)
+_USUAL_BASE = 10000.0
 _SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
 
 
@@ -29,12 +30,13 @@ def complete_ropes(language_model: nn.Module, checkpoint: MlxCheckpoint) -> None
                 module.dims = int(config["head_dim"] * rope.get("partial_rotary_factor", 1))
         if kind in UNSCALED or (kind != "longrope" and rope.get("factor") == 1):
             continue
-        if not layer_type and kind in _SCALINGS and not _is_scaled(language_model, reads):
+        base = rope.get("rope_theta") or config.get("rope_theta", _USUAL_BASE)
+        if not layer_type and kind in _SCALINGS and not _is_scaled(language_model, base, reads):
             _scale_plain_ropes(language_model, rope, config)
         if kind == "yarn":
             for module in _rotary_modules(language_model):
-                _set_yarn(module, rope, rope.get("rope_theta") or config["rope_theta"])
-        if not _is_scaled(language_model, reads):
+                _set_yarn(module, rope, base)
+        if not _is_scaled(language_model, base, reads):
             raise ConfigError(
                 f"{checkpoint.name} has a rope of type {kind!r} in config.json, which MLX's "
                 f"{config['model_type']} cannot honour"
@@ -45,15 +47,15 @@ def _rotary_modules(language_model: nn.Module) -> list[nn.Module]:
     return [module for module in language_model.modules() if _ROTARY.search(type(module).__name__)]
 
 
-def _is_scaled(language_model: nn.Module, reads: Collection[str]) -> bool:
+def _is_scaled(language_model: nn.Module, base: float, reads: Collection[str]) -> bool:
     """The libraries' common ropes show it. A family's own is trusted if its code speaks of scaling."""
     trusted = any(map(_ABOUT_SCALING.search, reads))
 
     def is_scaled(module: nn.Module) -> bool:
         if type(module) is nn.RoPE:
             return module.scale != 1
-        if "_inv_freq" in module and hasattr(module, "base"):
-            plain = module.base ** -np.linspace(0, 1, module._inv_freq.size, endpoint=False)
+        if "_inv_freq" in module:
+            plain = base ** -np.linspace(0, 1, module._inv_freq.size, endpoint=False)
             return not np.allclose(module._inv_freq, plain, rtol=1e-4, atol=0)
         return trusted or type(module).__module__.endswith("rope_utils")
 

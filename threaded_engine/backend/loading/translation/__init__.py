@@ -57,7 +57,7 @@ def _translate(config: dict[str, Any], reads: Collection[str], weights: Collecti
     part = next((key for key in _TEXT_KEYS if config.get(key)), None)
     text = config[part] if part else config
     rope.merge_spellings(text)
-    standard = standardise(config)
+    standard = standardise(config, text)
     _settle_tying(config, text, weights)
     ropes = _respell(text, standard, reads)
     _respell_outer(config, text)
@@ -92,8 +92,11 @@ def _respell_outer(config: dict[str, Any], text: Mapping[str, Any]) -> None:
         config |= text
     config |= {key: text[key] for key in _ALSO_AT_THE_TOP if key in text and key not in config}
     config["model_type"] = mlx_type(kind)
-    if (tower := config.get("vision_config")) and kind in _TOWER_TYPES:
-        tower["model_type"] = _TOWER_TYPES[kind]
+    if tower := config.get("vision_config"):
+        if kind in _TOWER_TYPES:
+            tower["model_type"] = _TOWER_TYPES[kind]
+        if base := (tower.get("rope_parameters") or {}).get("rope_theta"):
+            tower["rope_theta"] = base
 
 
 def _settle_tying(config: dict[str, Any], text: dict[str, Any], weights: Collection[str]) -> None:

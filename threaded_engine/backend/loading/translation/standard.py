@@ -15,14 +15,14 @@ class Standard:
     aliases: Mapping[str, str] = field(default_factory=dict)  # from another name to the one that it saves
 
 
-def standardise(config: Mapping[str, Any]) -> Standard:
+def standardise(config: Mapping[str, Any], written_text: Mapping[str, Any]) -> Standard:
+    """`written_text` is the language model's part of `config`, which may be all of it."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     if config["model_type"] not in CONFIG_MAPPING:
         return Standard()
     try:
-        whole = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
-        text = whole.get_text_config()
+        text = _text_config(CONFIG_MAPPING[config["model_type"]], config, written_text)
         saved, defaults = text.to_dict(), type(text)().to_dict()
     except Exception:  # noqa: BLE001 - transformers validates config.json, in ways that MLX does not need
         return Standard()
@@ -35,3 +35,13 @@ def standardise(config: Mapping[str, Any]) -> Standard:
         {key: value for key, value in defaults.items() if key not in general},
         aliases,
     )
+
+
+def _text_config(kind: Any, config: Mapping[str, Any], written_text: Mapping[str, Any]) -> Any:
+    """A class that nests the language model would give only defaults for a config that does not."""
+    nested = kind.sub_configs.get("text_config")
+    if nested and config.get("text_config"):
+        return kind.from_dict(copy.deepcopy(config)).text_config
+    if nested and "hidden_size" not in written_text:
+        raise LookupError("no settings of a language model")
+    return (nested or kind).from_dict(copy.deepcopy(written_text))

@@ -1,0 +1,105 @@
+"""What is downloaded, from a mock of Hugging Face that answers in this process."""
+
+import hashlib
+import json
+
+import httpx2
+import huggingface_hub
+import pytest
+from huggingface_hub.utils._http import default_client_factory
+
+from threaded_engine import ConfigError, Engine
+from threaded_engine.backend.loading.checkpoints import fetch
+from threaded_engine.backend.loading.folder import INDEX
+
+NEW, OLD = "a" * 40, "b" * 40
+
+
+class Hub:
+    def __init__(self, new, old):
+        folders = {NEW: new, OLD: old}
+        self.commits = {
+            key: {p.name: p.read_bytes() for p in path.iterdir()} for key, path in folders.items()
+        }
+        self.downloaded, self.asked, self.gated = [], 0, False
+
+    def answer(self, request):
+        self.asked += 1
+        parts = request.url.path.removeprefix("/api/models").split("/")[3:]
+        action, revision, name = [*parts, "", "", ""][:3]
+        commit = {"": NEW, "main": NEW, "v1": OLD}.get(revision, revision)
+        if commit not in self.commits:
+            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = self.commits[commit]
+        if action == "tree":
+            entries = [{"type": "file", "path": n, "size": len(d), "oid": oid(d)} for n, d in files.items()]
+            return httpx2.Response(200, json=entries)
+        if action != "resolve":
+            return httpx2.Response(200, json={"id": "org/model", "sha": commit})
+        if self.gated:
+            return httpx2.Response(401, headers={"X-Error-Code": "GatedRepo"})
+        self.downloaded += [name] if request.method == "GET" else []
+        headers = {"ETag": oid(files[name]), "X-Repo-Commit": commit}
+        return httpx2.Response(200, headers=headers, content=files[name])
+
+
+def oid(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    hub = Hub(tiny(), tiny(max_position_embeddings=512))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(hub.answer)))
+    yield hub
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def test_revision_pins_a_model_reloads_hot_and_needs_no_network_again(hub):
+    with Engine("org/model", revision="v1") as engine:
+        config = engine.get_complete_engine_config()
+        assert (config.revision, config.max_single_sequence_length) == ("v1", 512)
+        engine.reload({"model": "org/model"})
+        assert engine.get_complete_engine_config().max_single_sequence_length == 16384
+        with pytest.raises(ConfigError, match="no revision 'v9'"):
+            engine.reload({"model": "org/model", "revision": "v9"})
+    asked = hub.asked
+    assert [fetch("org/model", name).folder.name for name in ("v1", OLD, None)] == [OLD, OLD, NEW]
+    assert hub.asked == asked
+
+
+def test_a_folder_has_no_revision(tiny):
+    with pytest.raises(ConfigError, match=r"revision .* is a folder"):
+        Engine(tiny(), revision="main")
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [({"model_type": "unheard_of"}, "unheard_of"), ({"hidden_act": "relu"}, "hidden_act")],
+)
+def test_what_cannot_run_is_refused_before_its_weights_are_downloaded(hub, changes, name):
+    files = hub.commits[NEW]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | changes).encode()
+    with pytest.raises(ConfigError, match=name):
+        fetch("org/model")
+    assert hub.downloaded == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "wanted"),
+    [("part[1].safetensors", "part[1].safetensors"), ("gone.safetensors", "model.safetensors")],
+)
+def test_only_the_weights_that_are_loaded_are_downloaded(hub, listed, wanted):
+    files = hub.commits[NEW]
+    files["part[1].safetensors"] = files["model.safetensors"]
+    files[INDEX] = json.dumps({"weight_map": {"model.norm.weight": listed}}).encode()
+    fetch("org/model")
+    assert [name for name in hub.downloaded if name.endswith(".safetensors")] == [wanted]
+
+
+def test_a_gated_model_says_how_to_log_in(hub):
+    hub.gated = True
+    with pytest.raises(ConfigError, match=r"gated.*hf auth login"):
+        fetch("org/model")
