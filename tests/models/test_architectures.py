@@ -8,17 +8,17 @@ import threading
 import mlx.core as mx
 import pytest
 
-from support.real_models import needs_kernels
 from support.tiny_models import assert_greedy, text_logprobs
 from threaded_engine import ConfigError, Engine, register_debug_func
 from threaded_engine.backend.execution.runner import MlxRunner
 
 GREEDY = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
-# How each batches on the native kernels. On stock MLX nothing is fused.
+UNFUSED = ("qwen3_next", "mamba")
+# How each batches if it is not fused, as on stock MLX.
 BATCHING = {
-    "llama": "fused",
-    "qwen2": "fused",
-    "qwen3": "fused",
+    "llama": "ragged",
+    "qwen2": "ragged",
+    "qwen3": "ragged",
     "granite": "ragged",
     "qwen3_moe": "ragged",
     "gemma3_text": "ragged",
@@ -33,15 +33,11 @@ def prompt_of(length, seed=0):
     return [rng.randrange(256) for _ in range(length)]
 
 
-def bits(output):
-    return [(entry.token_id, entry.logprob) for entry in output.logprobs]
-
-
 @pytest.mark.parametrize("kind", BATCHING)
 def test_a_batch_and_a_second_turn_match_mlx_lm(start, tiny, kernels, kind):
     host = start(tiny(kind), prefill_chunk_size=16)
-    assert host.engine.metrics()["batching"] == BATCHING[kind].replace(
-        "fused", "ragged" if kernels == "stock" else "fused"
+    assert host.engine.metrics()["batching"] == (
+        "fused" if kernels == "native" and kind not in UNFUSED else BATCHING[kind]
     )
     prompts = [prompt_of(length) for length in (1, 5, 40, 70)]
     for prompt, request in zip(prompts, [host.add(prompt, **GREEDY) for prompt in prompts], strict=True):
@@ -51,29 +47,6 @@ def test_a_batch_and_a_second_turn_match_mlx_lm(start, tiny, kernels, kind):
     output = host.run(turn, **GREEDY)
     assert output.cached_tokens == 81
     assert_greedy(output, text_logprobs(tiny(kind), turn, output.output_token_ids))
-
-
-@needs_kernels
-@pytest.mark.parametrize("quantization", [None, "q8", "q4"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "granite", "gemma3_text"])
-def test_a_dense_models_bits_depend_on_the_request_alone(start, tiny, kind, quantization):
-    host = start(
-        tiny(kind),
-        quantization=quantization,
-        prefix_cache_mode="disable",
-        speculative_mode="disable",
-        num_threads=1,
-    )
-    prompts, settings = [prompt_of(5), prompt_of(700), prompt_of(30) * 2], GREEDY | {"max_tokens": 40}
-    alone = [bits(host.run(prompt, **settings)) for prompt in prompts]
-    for config in (
-        {"prefill_chunk_size": 7, "num_threads": 3},
-        {"speculative_mode": "ngram", "spec_draft_length": 3},
-    ):
-        host.reload(tiny(kind), quantization=quantization, **config)
-        assert [
-            bits(host.wait(request)) for request in [host.add(prompt, **settings) for prompt in prompts]
-        ] == alone
 
 
 def test_each_row_has_its_own_settings_and_random_stream(start, tiny, kernels):

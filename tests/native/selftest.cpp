@@ -28,9 +28,9 @@ static void check_product(Pool& pool, const Matrix& matrix, double tolerance) {
   const long rows = 29, n = matrix.outputs(), k = matrix.inputs();
   Floats x = random_floats(rows * k), y(rows * n), alone(n), weights(k);
   std::fill_n(x.begin(), k, 3.f);  // the largest sums that the integer lanes can meet
-  multiply(pool, make_operands(pool, matrix, rows, x.data()), {{&matrix, y.data()}});
+  multiply(pool, {pool, rows, x.data(), k}, matrix, y.data());
   for (long r = 0; r < rows; r++) {
-    multiply(pool, make_operands(pool, matrix, 1, &x[r * k]), {{&matrix, alone.data()}});
+    multiply(pool, {pool, 1, &x[r * k], k}, matrix, alone.data());
     expect(!std::memcmp(alone.data(), &y[r * n], 4 * n), "a row's bits depend on its tile");
     for (long o = 0; o < n; o++) {
       matrix.read_row(o, weights.data());
@@ -61,6 +61,12 @@ static void check_products(Pool& pool) {
         expect(std::abs(row[i] - weights[(n - 1) * k + i]) < 8. / (1 << bits), "codes");
       check_product(pool, matrix, bits == 8 ? 1e-3 : 4e-2);
     }
+    if (k % 32) continue;
+    std::vector<uint32_t> codes(n * k / 8);
+    for (uint32_t& word : codes) word = generator();
+    std::fill_n(codes.begin(), k / 8, 0x77777777);  // the largest value
+    const std::vector<uint8_t> exponents(n * k / 32, 125);
+    check_product(pool, Matrix::mxfp4(pool, arena, n, k, codes.data(), exponents.data()), 4e-2);
   }
 }
 
@@ -85,6 +91,24 @@ static void check_attention(Pool& pool) {
     }
     for (long d = 0; d < dim; d++)
       expect(std::abs(sums[d] / total - result[i * dim + d]) < 3e-3, "attention");
+  }
+}
+
+static void check_scan(bool delta_rule) {
+  const long tokens = 5, dim = 7, columns = 16, stride = 2 * dim + columns;
+  const Floats rows = random_floats(tokens * stride), controls = random_floats(tokens * 2);
+  Floats state(dim * kernels().strip), results(tokens * columns);
+  kernels().scan({state.data(), dim, tokens, 0, columns, columns, &rows[0], &rows[dim], &rows[2 * dim],
+                  stride, &controls[0], &controls[1], 2, results.data(), columns, delta_rule});
+  for (long c = 0; c < columns; c++) {
+    std::vector<double> column(dim);
+    for (long t = 0; t < tokens; t++) {
+      const float *query = &rows[t * stride], *key = query + dim;
+      double value = key[dim + c], result = 0;
+      for (long i = 0; i < dim; i++) column[i] *= controls[2 * t], value -= delta_rule * key[i] * column[i];
+      for (long i = 0; i < dim; i++) result += query[i] * (column[i] += key[i] * controls[2 * t + 1] * value);
+      expect(std::abs(result - results[t * columns + c]) < 1e-3 * (1 + std::abs(result)), "scan");
+    }
   }
 }
 
@@ -115,6 +139,7 @@ int main() {
   Pool pool(2);
   check_products(pool);
   check_attention(pool);
+  check_scan(false), check_scan(true);
   check_rows();
   std::puts(kernels().name);
 }

@@ -86,6 +86,41 @@ def test_experts():
     assert_close(Packer().pack(layer, 0)(x, chosen), layer(x, chosen), 1e-5)
 
 
+def test_mxfp4():
+    layer = nn.Linear(160, 37).to_quantized(group_size=32, bits=4, mode="mxfp4")
+    packed, x = Packer().pack(layer, 0), normal(11, 160)
+    assert mx.array_equal(packed.weight, mx.dequantize(layer.weight, layer.scales, mode="mxfp4"))
+    assert_close(packed(x), layer(x), 2e-2)
+    assert mx.array_equal(packed(x)[4:5], packed(x[4:5]))
+
+
+def test_exact_products_keep_their_activations():
+    layer, x = nn.Linear(64, 20), normal(3, 64)
+    layer.set_dtype(mx.bfloat16)
+    assert_close(Packer(exact=True).pack(layer, 0)(x), layer(x), 1e-5)
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("nan", [0x7FC00000, 0x7FFFFFFF])
+def test_a_nan_reaches_its_own_row_and_no_other(bits, nan):
+    layer, x = nn.Linear(128, 20), np.ones((2, 128), np.float32)
+    layer.set_dtype(mx.bfloat16)
+    x.view(np.uint32)[0, 77] = nan
+    assert mx.isnan(Packer().pack(layer, bits)(mx.array(x))).tolist() == [[True] * 20, [False] * 20]
+
+
+def test_a_weight_that_is_not_a_number_is_not_quantised():
+    layer = nn.Linear(64, 4)
+    layer.weight[2, 9] = mx.nan
+    with pytest.raises(ValueError, match="not a number"):
+        Packer().pack(layer, 8)
+
+
+def test_soft_cap():
+    x = normal(3, 20001) * 40
+    assert_close(native.soft_cap(x, 30), 30 * mx.tanh(x / 30), 1e-5)
+
+
 def test_patch_convolutions():
     flat, deep = nn.Conv2d(3, 10, 4, stride=4), nn.Conv3d(3, 10, (2, 3, 3), stride=(2, 3, 3), bias=False)
     for layer, x in ((flat, normal(2, 13, 9, 3)), (deep, normal(5, 2, 3, 6, 3))):
@@ -162,7 +197,42 @@ def test_sampling_draws_what_stock_draws():
     assert tokens[7] == -1
 
 
+def matrix(inputs, outputs):
+    return Packer().pack(nn.Linear(inputs, outputs), 0).matrix
+
+
+def attending(window=0):
+    parts = {name: matrix(16, 16) for name in ("query", "key", "value", "output")}
+    block = native.self_attention(**parts, head_dim=8, scale=1, window=window)
+    return native.Decoder([native.Residual(block)], native.Norm([1] * 16, 1e-5))
+
+
+def test_pages_outlive_a_step_that_is_not_yet_evaluated():
+    decoder, x = attending(), normal(200, 16)
+    expected = decoder(x, [decoder.new_state()], [(200, 1, 0)])
+    mx.eval(expected)
+    pending = decoder(x, [state := decoder.new_state()], [(200, 1, 0)])
+    state.truncate(0)
+    del state, decoder
+    assert mx.array_equal(pending, expected)
+
+
+def test_a_window_holds_only_its_pages_and_a_copy_shares_them():
+    decoder = attending(window=70)
+    mx.eval(decoder(normal(1000, 16), [state := decoder.new_state()], [(1000, 0, 5)]))
+    copy = state.copy()
+    assert (len(state.blocks()), copy.blocks(), state.earliest <= 995) == (2, state.blocks(), True)
+    mx.eval(decoder(normal(1, 16), [copy], [(1, 0, 0)]))
+    assert len(set(copy.blocks()) & set(state.blocks())) == 1
+    with pytest.raises(ValueError, match="cannot go back"):
+        state.truncate(state.earliest - 1)
+
+
 def test_wrong_shapes_are_errors_and_not_crashes():
+    with pytest.raises(ValueError, match="one shape"):
+        native.Experts([matrix(8, 8), matrix(8, 64)])
+    with pytest.raises(ValueError, match="another model"):
+        attending()(normal(1, 16), [attending(5).new_state()], [(1, 1, 0)])
     with pytest.raises(ValueError, match="does not fit"):
         Packer().pack(nn.Linear(8, 8), 0)(normal(2, 9))
     with pytest.raises(ValueError, match="do not fit"):

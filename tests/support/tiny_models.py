@@ -41,7 +41,7 @@ TEXT = {
     "qwen3_moe": EXPERTS,
     "gemma2": {"query_pre_attn_scalar": 16},
     "gemma3_text": WINDOW,
-    # Shaped like Llama, but not the same arithmetic: it must not be fused.
+    # Shaped like Llama, but not the same arithmetic.
     "granite": {
         "logits_scaling": 1.0,
         "attention_multiplier": 0.25,

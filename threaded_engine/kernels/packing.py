@@ -18,6 +18,7 @@ _KINDS = (
     "Conv2d",
     "Conv3d",
 )
+_GROUPS = {"affine": (32, 64, 128), "mxfp4": (32,)}
 
 
 def kind_of(module: nn.Module) -> str | None:
@@ -26,11 +27,7 @@ def kind_of(module: nn.Module) -> str | None:
     if kind not in _KINDS or "weight" not in module or not module.weight.size:
         return None
     if "scales" in module:
-        return (
-            kind
-            if getattr(module, "mode", "affine") == "affine" and module.group_size in (32, 64, 128)
-            else None
-        )
+        return kind if module.group_size in _GROUPS.get(getattr(module, "mode", "affine"), ()) else None
     if kind.startswith("Conv"):
         axes = module.weight.ndim - 2
         plain = (
@@ -42,8 +39,10 @@ def kind_of(module: nn.Module) -> str | None:
 
 
 class Packer:
-    def __init__(self) -> None:
-        self._arena = extension().Arena()
+    """With `exact`, no product rounds its activations to bfloat16."""
+
+    def __init__(self, *, exact: bool = False) -> None:
+        self._arena, self._exact = extension().Arena(), exact
 
     def pack(self, module: nn.Module, bits: int, twin: nn.Module | None = None) -> nn.Module:
         """With `bits`, quantises on the way. A `twin` is a packed module with the very same weights."""
@@ -68,14 +67,16 @@ class Packer:
             array = module[name] if expert is None else module[name][expert]
             return array.reshape(len(array), -1)
 
-        if "scales" in module:
+        if getattr(module, "mode", None) == "mxfp4":
+            matrix = self._arena.pack_mxfp4(part("weight"), part("scales"))
+        elif "scales" in module:
             codes, width = _widen(part("weight"), module.bits, part("scales"), module.group_size)
             matrix = self._arena.pack_affine(codes, part("scales"), part("biases"), width, module.group_size)
         else:
             matrix = self._arena.pack(part("weight"), bits)
         if bias is not None:
-            matrix.set_bias(bias)
-        return matrix
+            matrix.set_bias(bias.tolist())
+        return matrix.exact() if self._exact else matrix
 
 
 def _widen(codes: mx.array, bits: int, scales: mx.array, group: int) -> tuple[mx.array, int]:

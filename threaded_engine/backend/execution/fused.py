@@ -1,52 +1,130 @@
 """A whole step as one native operation."""
 
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
-from ...contracts.backend import Sliced
+from ...config.settings import Footprint
+from ...contracts.backend import Sliced, Traits
 from ...kernels import extension
-from ...kernels.fusion import fuse
+from ...kernels.fusion import FusedModel, Unfusable, family, fuse, is_known
 from ..state.slots import Piece
 from ..vision import encoder
 from .network import Network
-from .trial import Trial
+from .trial import Trial, feed
+
+logger = logging.getLogger("threaded_engine")
+
+_SAME = 1e-6
+_ROUNDING = 2.0**-10  # of a key in 16 bits; coarser roundings on the way enlarge it to their own size
 
 
 class FusedForward:
     """Every token of the step in one native operation, on paged 16-bit KV."""
 
-    def __init__(self, decoder: Any, embedding: Any) -> None:
-        self.decoder, self._embedding = decoder, embedding
+    def __init__(self, network: Network, model: FusedModel, embed: Callable[[mx.array], mx.array]) -> None:
+        self._network, self._model, self._embed = network, model, embed
 
     def new_cache(self) -> Any:
-        return self.decoder.new_cache()
+        return self._model.decoder.new_state()
+
+    def traits(self, weight_bytes: int) -> Traits:
+        decoder, page = self._model.decoder, extension().PAGE_TOKENS
+        windows = dict(decoder.pagings)
+        per_token = windows.pop(0, 0)
+        held = max(windows) + page if windows else 0  # a window lets go of whole pages
+        footprint = Footprint(weight_bytes, per_token, decoder.recurrent_bytes, sum(windows.values()), held)
+        reach = 0 if decoder.recurrent_bytes else min(windows, default=sys.maxsize)
+        return Traits(footprint, "fused", reach, page, self._network.whole_images)
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
-        if any(piece.has_image for piece in pieces):
-            embeddings = mx.concatenate(
-                [encoder.splice(p, self._embedding(mx.array(p.tokens))) for p in pieces]
+        ids, embeddings, places = self._inputs(pieces)
+        counts = [(piece.end - piece.start, piece.wanted, piece.row.tentative) for piece in pieces]
+        hidden = self._model.hidden(ids, embeddings, [piece.slot.cache for piece in pieces], counts, **places)
+        return self._model.logits(hidden) if any(piece.wanted for piece in pieces) else None, hidden
+
+    def _inputs(self, pieces: Sequence[Piece]) -> tuple[mx.array, mx.array, dict[str, list[int]]]:
+        ids, places = mx.array([token for piece in pieces for token in piece.tokens]), {}
+        if self._network.has_rope_index and any(piece.row.prompt.images for piece in pieces):
+            positions = np.concatenate(
+                [encoder.rope_positions(self._network, piece) for piece in pieces], axis=1
             )
-        else:
-            embeddings = self._embedding(mx.array([token for piece in pieces for token in piece.tokens]))
-        caches, wanted = [piece.slot.cache for piece in pieces], [piece.wanted for piece in pieces]
-        logits = extension().decode(
-            self.decoder, embeddings, caches, [p.end - p.start for p in pieces], wanted
-        )
-        return logits if any(wanted) else None, logits
+            places["rope_positions"] = positions.T.ravel().tolist()
+        if not any(piece.has_image for piece in pieces):
+            return ids, self._embed(ids), places
+        embeddings = mx.concatenate([encoder.splice(p, self._embed(mx.array(p.tokens))) for p in pieces])
+        image_ends = np.concatenate([_image_ends(piece) for piece in pieces])
+        if self._network.whole_images:
+            places["horizons"] = image_ends.tolist()
+        # Where a model reads token ids beside the embeddings, an image's count as 0.
+        return mx.where(mx.array(image_ends > 0), 0, ids), embeddings, places
 
 
-def try_fused(network: Network, trial: Trial, *, plain: bool) -> Sliced[FusedForward | None]:
-    """None unless the native decoder gives the model's own logits. `plain`: every layer is attention
-    over all that came before."""
-    if not (
-        network.native and plain and not network.whole_images and (parts := fuse(network.language_model))
-    ):
+def _image_ends(piece: Piece) -> NDArray[np.int64]:
+    """For each token, the position after the run of image tokens that it is in, or 0."""
+    ends, ids = np.zeros(piece.end - piece.start, np.int64), piece.row.prompt.token_ids
+    for span in piece.row.prompt.images:
+        end = min(span.end, piece.end)
+        for position in reversed(range(max(span.start, piece.start), end)):
+            if ids[position] == ids[span.start]:
+                ends[position - piece.start] = end
+            else:
+                end = position
+    return ends
+
+
+def try_fused(network: Network, trial: Trial, *, masks_window: bool) -> Sliced[FusedForward | None]:
+    """None, and the reason in the log, unless the native decoder gives the model's own logits."""
+    if not network.native:
         return None
+    try:
+        return (yield from _fuse_and_check(network, trial, masks_window))
+    except Unfusable as reason:
+        logger.warning(
+            "this %s model is not fused, and so is slower: %s", family(network.language_model), reason
+        )
+        return None
+
+
+def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Sliced[FusedForward]:
+    windows = [getattr(cache, "max_size", None) or 0 for cache in network.new_caches()]
+    if masks_window and not any(windows):
+        raise Unfusable("its caches do not say which layers have a sliding window")
+    model = fuse(network.language_model, windows)
+    fused = FusedForward(network, model, model.embed)
+    found = yield from _answers(fused, trial)
+    errors = _distances(found, trial.expected)
+    # A guess from the structure runs the very kernels of the model's own code, in the same order.
+    if errors.max() <= _SAME:
+        return fused
+    # Recurrences and experts add up in another order. That may move the logits about as much as
+    # rounding does, and a model is asked how much that is. A median is deaf to a tie among experts.
+    if is_known(network.language_model):
+        shaken = yield from _answers(
+            FusedForward(network, model, lambda ids: _shake(model.embed(ids))), trial
+        )
+        if np.median(errors) <= 3 * _distances(shaken, found).max():
+            return fused
+    raise Unfusable(f"fused, its logits would be {np.median(errors):.2%} off its own")
+
+
+def _answers(forward: FusedForward, trial: Trial) -> Sliced[mx.array]:
     yield
-    fused = FusedForward(*parts)
-    slots = trial.start(fused)
+    slots = trial.start(forward)
     yield
-    # It runs the same kernels in the same order, so any difference is a difference in the model.
-    return fused if trial.agrees(fused, slots, 1e-6) else None
+    return feed(forward, slots, trial.following)
+
+
+def _shake(x: mx.array) -> mx.array:
+    return x * mx.array(1 + _ROUNDING * np.random.default_rng(0).choice([-1, 1], x.shape), mx.float32)
+
+
+def _distances(found: mx.array, expected: mx.array) -> NDArray[np.float32]:
+    """Per row, and relative."""
+    mx.eval(errors := mx.linalg.norm(found - expected, axis=-1) / mx.linalg.norm(found, axis=-1))
+    return np.array(errors)

@@ -6,9 +6,6 @@ decode   single tokens share a pass; longer runs take one each (recurrent layers
 single   one sequence per pass
 """
 
-import sys
-from typing import Any
-
 import mlx.core as mx
 
 from ...config.settings import Footprint
@@ -24,7 +21,6 @@ from .trial import Trial, feed
 
 # Two sequences of different lengths: what each has seen, then what it is given next.
 _SEEN, _NEXT = ([11, 23, 5], [17]), ([29, 7], [13])
-_PAGE_TOKENS = 64  # of the native decoder
 
 
 def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forward, Traits]]:
@@ -58,27 +54,13 @@ def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forwa
             break
         yield
 
-    reach = slots[0].cache.reach
-    plain = reach == sys.maxsize and batching == "ragged" and not forward.windowed
-    if fused := (yield from try_fused(network, trial, plain=plain)):
-        return fused, _fused_traits(fused.decoder, footprint.weight_bytes)
+    if fused := (yield from try_fused(network, trial, masks_window=forward.windowed)):
+        return fused, fused.traits(footprint.weight_bytes)
     if batching != "single":
         horizon = yield from find_horizon(forward, single, slots[0], context, tolerance)
         batching = batching if horizon else "single"
         forward = GeneralForward(network, batching, horizon)
-    return forward, Traits(footprint, batching, reach, whole_images=network.whole_images)
-
-
-def _fused_traits(decoder: Any, weight_bytes: int) -> Traits:
-    footprint = Footprint(
-        weight_bytes,
-        decoder.bytes_per_token,
-        decoder.bytes_per_sequence,
-        decoder.bytes_per_window_token,
-        decoder.window and decoder.window + _PAGE_TOKENS,  # it lets go of whole pages
-    )
-    reach = 0 if decoder.bytes_per_sequence else decoder.window or sys.maxsize
-    return Traits(footprint, "fused", reach, _PAGE_TOKENS)
+    return forward, Traits(footprint, batching, slots[0].cache.reach, whole_images=network.whole_images)
 
 
 def _copies(slots: list[Slot]) -> list[Slot]:

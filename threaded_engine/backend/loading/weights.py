@@ -11,12 +11,15 @@ from mlx.utils import tree_flatten
 
 from ...contracts.backend import Sliced
 from ...kernels import packing
+from ...kernels.fusion import family
 from ...kernels.layers import PackedExperts, PackedLinear
 from ..streams import clear_cache
 
 # In bytes and not in time, so that every rank cuts the same slices.
 _SLICE_BYTES = 16 << 20
 _SMALL_ELEMENTS = 1 << 20
+# Their attention scores are not scaled down, so activations in bfloat16 move a log probability by 0.2.
+_AMPLIFY_ROUNDING = ("gemma4", "gemma4_text")
 
 Place = tuple[Any, Any, str]  # a container, a key in it, and the path from the model
 
@@ -62,7 +65,7 @@ def _convert_modules(model: nn.Module, language_model: nn.Module, bits: int, nat
     """Yields the bytes read as it goes."""
     if not native and not bits:
         return
-    packer = packing.Packer() if native else None
+    packer = packing.Packer(exact=family(language_model) in _AMPLIFY_ROUNDING) if native else None
     for places, width in _plan(model, language_model, bits):
         twin = None
         for container, key, _ in places:

@@ -47,8 +47,10 @@ class Scratch {
     return mapping_->data<T>();
   }
 
+  size_t size() const { return mapping_ ? mapping_->size() : 0; }
+
   void free_if_large() {
-    if (mapping_ && mapping_->size() > (4 << 20)) mapping_.reset();
+    if (size() > (1 << 20)) mapping_.reset();
   }
 
  private:

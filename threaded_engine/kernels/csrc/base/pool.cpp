@@ -41,6 +41,18 @@ void Pool::stop() {
   for (auto& thread : threads_) thread.join();
 }
 
+// The smallest that is large enough, or else the largest.
+Scratch Pool::take_spare(size_t bytes) {
+  if (spares_.empty()) return {};
+  const auto best = std::ranges::min_element(spares_, {}, [&](const Scratch& spare) {
+    return spare.size() >= bytes ? spare.size() - bytes : SIZE_MAX - spare.size();
+  });
+  std::swap(*best, spares_.back());
+  Scratch taken = std::move(spares_.back());
+  spares_.pop_back();
+  return taken;
+}
+
 void Pool::dispatch(long count, const void* task, Call call) {
   if (count <= 1 || size() == 1) {
     for (long index = 0; index < count; index++) call(task, index, seats_[0].scratch);
@@ -53,7 +65,9 @@ void Pool::dispatch(long count, const void* task, Call call) {
   }
   job_++;
   if (sleeping_ > 0) {
-    { std::lock_guard lock(mutex_); }
+    {
+      std::lock_guard lock(mutex_);
+    }
     wake_.notify_all();
   }
   take_tasks(0);

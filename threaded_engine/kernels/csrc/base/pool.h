@@ -38,14 +38,14 @@ class Pool {
 
   void free_large_buffers() {
     std::lock_guard lock(in_use);
-    for (Scratch* shared : {&operands, &work}) shared->free_if_large();
+    for (Scratch& spare : spares_) spare.free_if_large();
     for (Seat& seat : seats_) seat.scratch.free_if_large();
   }
 
-  std::mutex in_use;       // held for a whole operation: it guards the jobs and the buffers below
-  Scratch operands, work;  // shared by an operation's tasks
+  std::mutex in_use;  // held for a whole operation: it guards the jobs and the buffers
 
  private:
+  template <class T> friend class Buffer;
   using Call = void (*)(const void*, long, Scratch&);
   static constexpr long kLeastCost = 4096;  // in floats touched
 
@@ -60,7 +60,9 @@ class Pool {
   void serve(int seat);
   uint64_t await_job(uint64_t last);
   void stop();
+  Scratch take_spare(size_t bytes);
 
+  std::vector<Scratch> spares_;
   std::vector<Seat> seats_;
   std::vector<std::thread> threads_;
   const void* task_ = nullptr;
@@ -72,6 +74,21 @@ class Pool {
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
+};
+
+// Memory that an operation's tasks share. It goes back to the pool, to be used again while it is warm.
+template <class T = float> class Buffer {
+ public:
+  Buffer(Pool& pool, size_t count)
+      : pool_(pool), scratch_(pool.take_spare(count * sizeof(T))), data_(scratch_.get<T>(count)) {}
+  ~Buffer() { pool_.spares_.push_back(std::move(scratch_)); }
+
+  operator T*() const { return data_; }
+
+ private:
+  Pool& pool_;
+  Scratch scratch_;
+  T* data_;
 };
 
 }  // namespace te

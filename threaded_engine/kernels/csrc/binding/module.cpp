@@ -1,13 +1,7 @@
 // The Python bindings. Import mlx.core first: that loads the libmlx that this module links to.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include "binding/module.h"
 
 #include "base/dispatch.h"
-#include "binding/ops.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,11 +23,6 @@ Numbers numbers_of(const Array& a) {
           : a.dtype() == mx::float16 ? Format::F16
                                      : Format::BF16,
           a.data<char>()};
-}
-
-std::vector<float> floats_of(const Array& a) {
-  const Array floats = evaluated(dense(a));
-  return {floats.data<float>(), floats.data<float>() + floats.size()};
 }
 
 Matrix pack(Arena& arena, const Array& lazy_weights, int bits) {
@@ -59,66 +48,43 @@ Matrix pack_affine(Arena& arena, const Array& lazy_codes, const Array& lazy_scal
                         codes.data<uint32_t>(), numbers_of(scales), numbers_of(offsets));
 }
 
+Matrix pack_mxfp4(Arena& arena, const Array& lazy_codes, const Array& lazy_exponents) {
+  const Array codes = evaluated(lazy_codes), exponents = evaluated(lazy_exponents);
+  require(codes.ndim() == 2 && codes.dtype() == mx::uint32 && exponents.dtype() == mx::uint8 &&
+              exponents.shape() == mx::Shape{codes.shape(0), codes.shape(1) / 4} && codes.shape(1) % 4 == 0,
+          "codes and exponents do not fit each other");
+  const auto pool = current_pool();
+  std::lock_guard lock(pool->in_use);
+  return Matrix::mxfp4(*pool, arena, codes.shape(0), codes.shape(1) * 8L, codes.data<uint32_t>(),
+                       exponents.data<uint8_t>());
+}
+
 void bind_weights(nb::module_& m) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Matrix>(m, "Matrix")
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("nbytes", &Matrix::bytes)
-      .def("set_bias", [](Matrix& matrix, const Array& bias) {
+      .def("slice", &Matrix::slice)
+      .def("exact", &Matrix::exact)
+      .def("set_bias", [](Matrix& matrix, const std::vector<float>& bias) {
         require(long(bias.size()) == matrix.outputs(), "the bias does not fit the matrix");
-        matrix.set_bias({Format::F32, floats_of(bias).data()});
+        matrix.set_bias({Format::F32, bias.data()});
       });
   nb::class_<Arena>(m, "Arena")
       .def(nb::init<>())
       .def("pack", pack, "weights"_a, "bits"_a = 0, WithoutGil())
-      .def("pack_affine", pack_affine, WithoutGil());
+      .def("pack_affine", pack_affine, WithoutGil())
+      .def("pack_mxfp4", pack_mxfp4, WithoutGil());
   nb::class_<ops::Experts>(m, "Experts")
+      .def_prop_ro("matrices", [](const ops::Experts& experts) { return *experts.shared; })
       .def("__init__", [](ops::Experts* self, std::vector<Matrix> matrices) {
         require(!matrices.empty(), "there must be an expert");
         for (const Matrix& m : matrices)
-          require(m.inputs() == matrices[0].inputs() && m.outputs() == matrices[0].outputs(),
-                  "experts must have equal shapes");
+          require(m.shares_operands_with(matrices[0]) && m.outputs() == matrices[0].outputs(),
+                  "experts must have one shape and one format");
         new (self) ops::Experts{std::make_shared<std::vector<Matrix>>(std::move(matrices))};
       });
-}
-
-void bind_decoder(nb::module_& m) {
-  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, const Array& weight, float eps) {
-    new (self) Norm{floats_of(weight), eps};
-  });
-  using MaybeNorm = std::optional<Norm>;
-  nb::class_<Layer>(m, "Layer")
-      .def(nb::init<Norm, Norm, MaybeNorm, MaybeNorm, Matrix, Matrix, Matrix, Matrix, Matrix, Matrix,
-                    Matrix>(),
-           "attention_norm"_a, "mlp_norm"_a, "query_norm"_a.none(), "key_norm"_a.none(), "query"_a, "key"_a,
-           "value"_a, "output"_a, "gate"_a, "up"_a, "down"_a);
-  nb::class_<PagedCache>(m, "PagedCache")
-      .def("copy", [](const PagedCache& cache) { return cache; })
-      .def("truncate", &PagedCache::truncate)
-      .def("blocks", &PagedCache::blocks)
-      .def_prop_ro("length", &PagedCache::length)
-      .def_prop_ro("earliest", [](const PagedCache&) { return 0; })
-      .def_prop_ro("nbytes", &PagedCache::bytes);
-  using Held = ops::Handle<Decoder>;
-  nb::class_<Held>(m, "Decoder")
-      .def("__init__",
-           [](Held* self, std::vector<Layer> layers, Norm norm, Matrix head, long head_dim, float scale,
-              const Array& periods, bool traditional, float rope_scale) {
-             require(head_dim > 0, "head_dim must be positive");
-             const Layer& first = layers.at(0);
-             const Heads heads{first.query.outputs() / head_dim, first.key.outputs() / head_dim, head_dim,
-                               head_dim, scale};
-             new (self) Held{std::make_shared<Decoder>(std::move(layers), norm, head, heads,
-                                                       Rope{long(periods.size()), traditional, rope_scale},
-                                                       floats_of(periods))};
-           })
-      .def_prop_ro("bytes_per_token",
-                   [](const Held& decoder) { return decoder.shared->page_bytes() / kPageTokens; })
-      .def_prop_ro("window", [](const Held&) { return 0; })
-      .def_prop_ro("bytes_per_window_token", [](const Held&) { return 0; })
-      .def_prop_ro("bytes_per_sequence", [](const Held&) { return 0; })
-      .def("new_cache", [](const Held& decoder) { return PagedCache(decoder.shared->page_bytes()); });
 }
 
 }  // namespace
@@ -136,6 +102,8 @@ NB_MODULE(_native, m) {
     if (!thread_pool || thread_pool->size() != count)
       thread_pool = count ? std::make_shared<Pool>(count) : nullptr;
   });
+  // mx.clear_cache() holds the GIL while it waits for every stream, those of others too.
+  m.def("clear_cache", &mx::clear_cache, nb::call_guard<nb::gil_scoped_release>());
   m.def("free_large_buffers", [] {
     if (thread_pool) thread_pool->free_large_buffers();
   });
@@ -151,9 +119,9 @@ NB_MODULE(_native, m) {
   m.def("expert_linear", ops::expert_linear);
   m.def("norm", ops::norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "centred"_a);
   m.def("activate", ops::activate, "x"_a, "kind"_a, "factor"_a.none() = nb::none());
+  m.def("soft_cap", ops::soft_cap);
   m.def("rope", ops::rope);
   m.def("attention", ops::attention, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a,
         "mask"_a.none(), "sinks"_a.none(), "oldest"_a);
   m.def("sample", ops::sample);
-  m.def("decode", ops::decode);
 }

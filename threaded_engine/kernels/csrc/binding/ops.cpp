@@ -1,6 +1,7 @@
 #include "binding/ops.h"
 
 #include <numeric>
+#include <set>
 
 namespace te::ops {
 namespace {
@@ -23,6 +24,29 @@ Vectors vectors_of(const Tensor& t, std::vector<float>& spare) {
   return {spare.data(), {long(n[1]) * n[2] * n[3], long(n[2]) * n[3], n[3]}};
 }
 
+// Row r of `y` is row r of `x` times matrices[chosen[r]].
+void multiply_chosen(Pool& pool, const std::vector<Matrix>& matrices, const float* x, const uint32_t* chosen,
+                     long rows, float* y) {
+  const long inputs = matrices[0].inputs(), outputs = matrices[0].outputs();
+  auto choice = [&](long r) { return std::min<size_t>(chosen[r], matrices.size() - 1); };
+  std::vector<long> order(rows);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, choice);
+  Input sorted(pool, rows, [&](long slot, float*) { return x + order[slot] * inputs; });
+  const Term all = sorted.times(matrices[0]);
+  const Buffer results(pool, rows * outputs);
+  std::vector<Product> products;
+  for (long first = 0, end = 0; first < rows; first = end) {
+    while (end < rows && choice(order[end]) == choice(order[first])) end++;
+    products.push_back(
+        {all.part(matrices[choice(order[first])], first, end - first), results + first * outputs});
+  }
+  multiply(pool, products);
+  pool.run_rows(rows, outputs, [&](long slot, Scratch&) {
+    std::copy_n(results + slot * outputs, outputs, y + order[slot] * outputs);
+  });
+}
+
 float kth_largest(const float* values, long size, long k) {
   if (k <= 0 || k >= size) return -std::numeric_limits<float>::infinity();
   std::vector<float> largest(k);
@@ -36,8 +60,7 @@ Array linear(const Array& x, const Matrix& matrix) {
   require(x.ndim() > 0 && x.shape(-1) == matrix.inputs(), "the input does not fit the matrix");
   return lazy("PackedLinear", with_columns(x.shape(), matrix.outputs()), mx::float32, {dense(x)},
               [matrix](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply(pool, make_operands(pool, matrix, out.rows(), in[0].data()),
-                         {{&matrix, out.data()}});
+                multiply(pool, {pool, out.rows(), in[0].data(), matrix.inputs()}, matrix, out.data());
               });
 }
 
@@ -56,13 +79,12 @@ Array embed(const Array& ids, const Matrix& matrix) {
 
 Array expert_linear(const Array& x, const Array& chosen, const Experts& experts) {
   const Matrix& first = experts.shared->at(0);
-  require(x.ndim() == 2 && x.shape(1) == first.inputs() && x.shape(0) > 0 && chosen.size() % x.shape(0) == 0,
+  require(x.ndim() == 2 && x.shape(1) == first.inputs() && long(chosen.size()) == x.shape(0),
           "the input does not fit the experts");
   return lazy("PackedExperts", {int(chosen.size()), int(first.outputs())}, mx::float32,
               {dense(x), dense(chosen, mx::uint32)},
               [experts = experts.shared](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply_experts(pool, *experts, in[0].data(), in[0].rows(), in[1].data<uint32_t>(),
-                                 out.rows(), out.data());
+                multiply_chosen(pool, *experts, in[0].data(), in[1].data<uint32_t>(), out.rows(), out.data());
               });
 }
 
@@ -103,21 +125,33 @@ Array activate(const Array& x, Activation kind, MaybeArray factor) {
               });
 }
 
+Array soft_cap(const Array& x, float cap) {
+  return lazy(
+      "SoftCap", x.shape(), mx::float32, {dense(x)}, [cap](Pool& pool, const Tensors& in, const Tensor& out) {
+        constexpr long kPiece = 1 << 14;
+        pool.run(ceil_div(out.size, kPiece), [&](long index, Scratch&) {
+          const long at = index * kPiece;
+          kernels().soft_cap(in[0].data() + at, cap, std::min(kPiece, out.size - at), out.data() + at);
+        });
+      });
+}
+
 Array rope(const Array& x, const Array& periods, const Array& offsets, bool traditional, float scale) {
   require(x.ndim() >= 3 && 2 * long(periods.size()) <= x.shape(-1),
           "rope needs (batch, ..., positions, dims)");
   require(offsets.size() == 1 || long(offsets.size()) == x.shape(0),
           "rope needs one offset, or one per batch row");
-  const Rope rope{long(periods.size()), traditional, scale};
   return lazy("Rope", x.shape(), mx::float32, {dense(x), dense(periods), dense(offsets, mx::int32)},
-              [rope](Pool& pool, const Tensors& in, const Tensor& out) {
+              [=](Pool& pool, const Tensors& in, const Tensor& out) {
+                const Rope rope{{in[1].data(), in[1].data() + in[1].size}, traditional, scale};
                 const long batch = out.shape[0], length = out.shape[out.shape.size() - 2],
                            dim = out.columns();
                 const long heads = out.rows() / (batch * length);
                 pool.run_rows(batch * length, heads * dim, [&](long index, Scratch& scratch) {
                   const long b = index / length, t = index % length;
-                  float* turn = scratch.get(2 * rope.pairs);
-                  rope.angles(in[1].data(), in[2].data<int32_t>()[b % in[2].size] + t, turn);
+                  float* turn = scratch.get(2 * rope.pairs());
+                  const int position = in[2].data<int32_t>()[b % in[2].size] + t;
+                  rope.angles(&position, turn);
                   for (long h = 0; h < heads; h++) {
                     const long at = ((b * heads + h) * length + t) * dim;
                     std::copy_n(in[0].data() + at, dim, out.data() + at);
@@ -176,27 +210,35 @@ Array sample(const Array& logits, std::vector<DrawSettings> draws) {
               });
 }
 
-Array decode(const Handle<Decoder>& handle, const Array& embeddings, std::vector<PagedCache*> caches,
-             const std::vector<long>& tokens, const std::vector<long>& wanted) {
-  const auto decoder = handle.shared;
-  require(tokens.size() == caches.size() && wanted.size() == caches.size(), "each cache needs its counts");
-  const int rows = std::reduce(tokens.begin(), tokens.end());
-  require(embeddings.shape() == mx::Shape{rows, int(decoder->hidden_size())},
-          "the embeddings do not fit the step");
-  std::vector<Segment> segments;
-  std::vector<PagedCache> kept;
-  for (size_t i = 0; i < caches.size(); i++) {
-    require(caches[i]->page_bytes() == decoder->page_bytes(), "the cache belongs to another model");
-    require(0 <= wanted[i] && wanted[i] <= tokens[i], "logits can be made only for the step's tokens");
-    const long position = caches[i]->length();
-    segments.push_back({caches[i]->extend(tokens[i]), position, tokens[i], wanted[i]});
-    kept.push_back(*caches[i]);
+Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
+             const std::vector<SequenceState*>& states, const std::vector<std::array<long, 3>>& counts,
+             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons) {
+  const Layout& layout = decoder.shared->layout();
+  require(counts.size() == states.size(), "each state needs its counts");
+  require(std::set(states.begin(), states.end()).size() == states.size(),
+          "a state can be in a step only once");
+  int rows = 0, wanted_rows = 0;
+  for (size_t i = 0; i < states.size(); i++) {
+    const auto [tokens, wanted, tentative] = counts[i];
+    require(states[i] && states[i]->shape() == layout.state, "the state belongs to another model");
+    require(tokens > 0 && std::min(wanted, tentative) >= 0 && std::max(wanted, tentative) <= tokens,
+            "only the step's own tokens can be wanted or tentative");
+    rows += tokens, wanted_rows += wanted;
   }
-  // An empty result would never be computed, and the caches would stay unwritten.
-  const int logit_rows = std::max(1L, std::reduce(wanted.begin(), wanted.end()));
-  return lazy("Decoder", {logit_rows, int(decoder->vocab_size())}, mx::float32, {dense(embeddings)},
-              [decoder, segments, kept](Pool& pool, const Tensors& in, const Tensor& out) {
-                decoder->step(pool, segments, in[0].data(), out.data());
+  require(embeddings.shape() == mx::Shape{rows, int(layout.hidden)} &&
+              long(side ? side->size() : 0) == rows * layout.side_floats &&
+              (rope_positions.empty() || std::ssize(rope_positions) == rows * Rope::kAxes) &&
+              (horizons.empty() || std::ssize(horizons) == rows),
+          "the inputs do not fit the step");
+  auto step = std::make_shared<Step>(Step{{}, std::move(rope_positions), std::move(horizons)});
+  for (size_t i = 0; i < states.size(); i++)
+    step->segments.push_back(states[i]->extend(counts[i][0], counts[i][1], counts[i][2]));
+  std::vector<Array> inputs{dense(embeddings)};
+  if (side) inputs.push_back(dense(*side));
+  // An empty result would never be computed, and the states would stay unwritten.
+  return lazy("Decoder", {std::max(1, wanted_rows), int(layout.hidden)}, mx::float32, std::move(inputs),
+              [decoder, step](Pool& pool, const Tensors& in, const Tensor& out) {
+                decoder.shared->run(pool, *step, in[0].data(), in.back().data(), out.data());
               });
 }
 

@@ -25,12 +25,15 @@ Array embed(const Array& ids, const Matrix&);
 Array expert_linear(const Array& x, const Array& chosen, const Experts&);
 Array norm(const Array& x, MaybeArray weight, MaybeArray bias, float eps, bool centred);
 Array activate(const Array& x, Activation, MaybeArray factor);
+Array soft_cap(const Array& x, float cap);
 Array rope(const Array& x, const Array& periods, const Array& offsets, bool traditional, float scale);
 Array attention(const Array& queries, const Array& keys, const Array& values, float scale, bool causal,
                 MaybeArray mask, MaybeArray sinks, long oldest);
 Array sample(const Array& logits, std::vector<DrawSettings>);
-// Extends the caches at once: evaluate the result before they are used again.
-Array decode(const Handle<Decoder>&, const Array& embeddings, std::vector<PagedCache*>,
-             const std::vector<long>& tokens, const std::vector<long>& wanted);
+// The normed last hidden states of the wanted tokens. `counts` has each state's tokens, wanted tokens and
+// tentative tokens. The states are extended at once: evaluate the result before they are used again.
+Array decode(const Handle<Decoder>&, const Array& embeddings, const std::vector<SequenceState*>& states,
+             const std::vector<std::array<long, 3>>& counts, MaybeArray side, std::vector<int> rope_positions,
+             std::vector<int> horizons);
 
 }  // namespace te::ops

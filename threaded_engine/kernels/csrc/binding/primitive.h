@@ -3,10 +3,11 @@
 
 #include <functional>
 
+#include "base/pool.h"
+#include "base/require.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/mlx.h"
 #include "mlx/primitives.h"
-#include "base/pool.h"
 
 namespace te {
 
@@ -86,10 +87,6 @@ inline mx::array lazy(const char* name, mx::Shape shape, mx::Dtype dtype, std::v
 
 inline mx::array dense(const mx::array& a, mx::Dtype dtype = mx::float32) {
   return mx::contiguous(mx::astype(a, dtype, cpu()), false, cpu());
-}
-
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
 }
 
 }  // namespace te

@@ -1,60 +1,48 @@
-// A whole step of a Llama-shaped decoder as one operation: no Python and no arrays between layers.
-// It calls the same kernels in the same order as the general path, and so gives the same bits.
+// A whole step of a model as one operation: no Python and no arrays between layers.
 #pragma once
 
-#include <optional>
-
-#include "mixers/attention.h"
-#include "decoder/paged_cache.h"
-#include "weights/products.h"
-#include "mixers/rope.h"
+#include "decoder/block.h"
 
 namespace te {
 
-struct Norm {
-  std::vector<float> weight;
-  float eps;
+// y = after(block(before(x)))
+struct Normed {
+  std::optional<Norm> before;
+  Block block;
+  std::optional<Norm> after;
 
-  float* apply(const float* x, float* y) const {
-    kernels().rms_norm(x, weight.data(), eps, weight.size(), y);
-    return y;
-  }
+  void place(Layout&);
+  void run(Pass&, const float* x, float* y) const;
 };
 
-struct Layer {
-  Norm attention_norm, mlp_norm;
-  std::optional<Norm> query_norm, key_norm;
-  Matrix query, key, value, output, gate, up, down;
+// y = first(x) + second(x)
+struct Sum {
+  Block first, second;
+
+  void place(Layout&);
+  void run(Pass&, const float* x, float* y) const;
 };
 
-// One sequence's share of a step.
-struct Segment {
-  std::vector<Half*> pages;
-  long position, tokens;
-  long wanted;  // logits are made for this many of its last tokens
+// hidden = (hidden + block(hidden) * gain) * scale
+struct Residual {
+  Block block;
+  float gain, scale;
 };
 
 class Decoder {
  public:
-  Decoder(std::vector<Layer>, Norm final_norm, Matrix head, Heads, Rope, std::vector<float> periods);
+  Decoder(std::vector<Residual>, Norm final_norm);
 
-  size_t page_bytes() const { return layers_.size() * layer_halves() * sizeof(Half); }
-  long hidden_size() const { return head_.inputs(); }
-  long vocab_size() const { return head_.outputs(); }
+  const Layout& layout() const { return layout_; }
 
-  void step(Pool&, const std::vector<Segment>&, const float* embeddings, float* logits) const;
+  // Writes the normed last hidden state of each wanted token.
+  void run(Pool&, const Step&, const float* embeddings, const float* side, float* results) const;
 
  private:
-  struct Pass;
-  long layer_halves() const { return heads_.key_heads * heads_.head_halves(); }
-
-  std::vector<Layer> layers_;
+  std::vector<Residual> residuals_;
   Norm final_norm_;
-  Matrix head_;
-  Heads heads_;
-  Rope rope_;
-  std::vector<float> periods_;
-  long widest_mlp_ = 0;
+  Layout layout_;
+  size_t writing_ = 0;  // the residuals after this many leave the state alone
 };
 
 }  // namespace te

@@ -2,6 +2,7 @@
 // exist. The softmax takes two passes, as a running one would depend on where blocks begin.
 #pragma once
 
+#include "rowwise.h"
 #include "tile.h"
 
 namespace te {
@@ -50,12 +51,14 @@ TE_INLINE void halves_product(long rows, const float* x, long x_stride, const Ha
 }
 
 // Turns scores into weights that are not yet normalised, and returns the factor that does so.
-TE_INLINE float exponentiate(const Query& query, float* scores, long keys) {
-  const long padded = round_up(keys, 4 * kLanes);
+TE_INLINE float exponentiate(const Query& query, float* scores, long skipped, long keys, float cap) {
+  const long padded = round_up(keys, 4 * kLanes), first = query.first - skipped, end = query.end - skipped;
+  if (cap) soft_cap(scores + first, cap, end - first, scores + first);
   if (query.mask) {
-    for (long k = 0; k < query.visible; k++) scores[k] += query.mask[k];
+    for (long k = first; k < end; k++) scores[k] += query.mask[skipped + k];
   }
-  for (long k = query.visible; k < padded; k++) scores[k] = -kInfinity;
+  for (long k = 0; k < first; k++) scores[k] = -kInfinity;
+  for (long k = end; k < padded; k++) scores[k] = -kInfinity;
   Floats peaks = splat(query.sink), sums{};
   for (long k = 0; k < padded; k += 4 * kLanes) {
     auto at = [&](int i) { return load<Floats>(scores + k + i * kLanes); };
@@ -73,13 +76,17 @@ TE_INLINE float exponentiate(const Query& query, float* scores, long keys) {
 
 void attend(const AttentionTask& task, float* scratch) {
   const long rows = task.count, key_dim = task.key_dim, padded_dim = round_up(task.value_dim, kWidth);
-  long keys = 0;
-  for (long r = 0; r < rows; r++) keys = greater(keys, task.queries[r].visible);
+  long first_seen = task.queries[0].first, end = 0;
+  for (long r = 0; r < rows; r++) {
+    first_seen = lesser(first_seen, task.queries[r].first), end = greater(end, task.queries[r].end);
+  }
+  // Whole pages before every query's window are skipped. An unseen key adds exactly 0 to each sum.
+  const long first_page = first_seen / kPageTokens, skipped = first_page * kPageTokens, keys = end - skipped;
   const long stride = score_stride(keys), pages = ceil_div(keys, kPageTokens);
   float* scores = scratch;
   float* results = scores + rows * stride;
   float* queries = results + rows * padded_dim;
-  auto keys_of = [&](long page) { return task.pages[page] + task.head_offset; };
+  auto keys_of = [&](long page) { return task.pages[first_page + page] + task.head_offset; };
   auto values_of = [&](long page) { return keys_of(page) + kPageTokens * key_dim; };
 
   for (long r = 0; r < rows; r++) {
@@ -93,7 +100,8 @@ void attend(const AttentionTask& task, float* scratch) {
   }
 
   float normalisers[kMaxQueries];
-  for (long r = 0; r < rows; r++) normalisers[r] = exponentiate(task.queries[r], scores + r * stride, keys);
+  for (long r = 0; r < rows; r++)
+    normalisers[r] = exponentiate(task.queries[r], scores + r * stride, skipped, keys, task.cap);
 
   std::memset(results, 0, 4 * rows * padded_dim);
   for (long page = 0; page < pages; page++) {

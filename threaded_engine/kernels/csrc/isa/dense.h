@@ -43,42 +43,7 @@ struct F16Weights : FloatOperand {
   }
 };
 
-#if defined(TE_AVX512_BF16)
-
-// Rounds the activations to bfloat16 too, for two products a lane in one instruction.
-struct BF16Weights {
-  static constexpr int kTileRows = kRows;
-  static constexpr long kTurnBytes = 4 * kWidth;
-
-  static long operand_bytes(const Panels& w) { return 2 * round_up(w.inputs, kLanes); }
-
-  static void make_operand(const Panels& w, const float* x, std::byte* operand) {
-    for (long k = 0; k < w.inputs; k += kLanes) {
-      Words bits = (Words)load_some(x + k, w.inputs - k);
-      store(operand + 2 * k, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves));
-    }
-  }
-
-  template <int Rows>
-  static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
-                            const std::byte* panel, Prefetcher ahead) {
-    for (long k = 0; k < w.inputs; k += 2, panel += kTurnBytes, x += 4) {
-      TE_UNROLL for (int r = 0; r < Rows; r++) {
-        Words pair = splat_word(load<uint32_t>(x + r * stride));
-        TE_UNROLL for (int v = 0; v < kVectors; v++) {
-          Words weights = load<Words>(panel + v * sizeof(Words));
-          sums[r][v] =
-              in_order((Floats)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)weights, (__m512bh)pair));
-        }
-      }
-      ahead.advance<kTurnBytes>();
-    }
-  }
-};
-
-#else
-
-struct BF16Weights : FloatOperand {
+struct ExactBF16Weights : FloatOperand {
   static constexpr long kTurnBytes = 4 * kWidth;
 
   static TE_INLINE Floats odd(const std::byte* words) { return (Floats)(load<Words>(words) & 0xffff0000u); }
@@ -106,6 +71,43 @@ struct BF16Weights : FloatOperand {
   }
 };
 
+#if defined(TE_AVX512_BF16)
+
+// Rounds the activations to bfloat16 too, for two products a lane in one instruction.
+struct BF16Weights {
+  static constexpr int kTileRows = kRows;
+  static constexpr long kTurnBytes = 4 * kWidth;
+
+  static long operand_bytes(const Panels& w) { return 2 * round_up(w.inputs, kLanes); }
+
+  static void make_operand(const Panels& w, const float* x, std::byte* operand) {
+    for (long k = 0; k < w.inputs; k += kLanes) {
+      const Floats values = load_some(x + k, w.inputs - k);
+      const Words bits =
+          (Words)(values == values ? values : splat(__builtin_nanf("")));  // some NaNs round to 0
+      store(operand + 2 * k, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves));
+    }
+  }
+
+  template <int Rows>
+  static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
+                            const std::byte* panel, Prefetcher ahead) {
+    for (long k = 0; k < w.inputs; k += 2, panel += kTurnBytes, x += 4) {
+      TE_UNROLL for (int r = 0; r < Rows; r++) {
+        Words pair = splat_word(load<uint32_t>(x + r * stride));
+        TE_UNROLL for (int v = 0; v < kVectors; v++) {
+          Words weights = load<Words>(panel + v * sizeof(Words));
+          sums[r][v] =
+              in_order((Floats)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)weights, (__m512bh)pair));
+        }
+      }
+      ahead.advance<kTurnBytes>();
+    }
+  }
+};
+
+#else
+using BF16Weights = ExactBF16Weights;
 #endif
 
 }  // namespace

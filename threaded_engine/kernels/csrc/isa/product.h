@@ -14,7 +14,9 @@ template <class Body> TE_INLINE auto with_format(Format format, Body body) {
     case Format::F32: return body(F32Weights{});
     case Format::F16: return body(F16Weights{});
     case Format::BF16: return body(BF16Weights{});
+    case Format::ExactBF16: return body(ExactBF16Weights{});
     case Format::Q8: return body(Q8Weights{});
+    case Format::MXFP4: return body(Fp4Weights{});
     default: return body(Q4Weights{});
   }
 }
@@ -33,15 +35,11 @@ struct Target {
   float* y;
   long stride, columns;
   const float* bias;
-  bool add;
 };
 
 // For the last panel of a matrix whose outputs do not fill it.
 __attribute__((noinline)) void write_partly(const float* tile, long rows, const Target& to) {
-  for (long r = 0; r < rows; r++) {
-    float* y = to.y + r * to.stride;
-    for (long c = 0; c < to.columns; c++) y[c] = to.add ? tile[r * kWidth + c] + y[c] : tile[r * kWidth + c];
-  }
+  for (long r = 0; r < rows; r++) std::memcpy(to.y + r * to.stride, tile + r * kWidth, 4 * to.columns);
 }
 
 template <class Weights, int Rows>
@@ -51,10 +49,7 @@ __attribute__((noinline)) void product_tile(const Panels& w, const std::byte* x,
   Floats sums[Rows][kVectors] = {};
   Weights::add(sums, w, x, stride, panel, ahead);
   if (to.bias) add_tile(sums, to.bias, 0);
-  if (to.columns == kWidth) {
-    if (to.add) add_tile(sums, to.y, to.stride);
-    return store_tile(to.y, to.stride, sums);
-  }
+  if (to.columns == kWidth) return store_tile(to.y, to.stride, sums);
   float tile[Rows * kWidth];
   store_tile(tile, kWidth, sums);
   write_partly(tile, Rows, to);
@@ -62,14 +57,13 @@ __attribute__((noinline)) void product_tile(const Panels& w, const std::byte* x,
 
 template <class Weights>
 void multiply_as(const Panels& w, const std::byte* operands, long rows, long first, long end, float* y,
-                 long y_stride, bool add) {
+                 long y_stride) {
   const long stride = operand_bytes(w), tiles = ceil_div(rows, Weights::kTileRows);
   const long tile_rows = ceil_div(rows, tiles), share = ceil_div(Weights::kTurnBytes, tiles);
   const long turns = w.panel_bytes / Weights::kTurnBytes;
   for (long p = first; p < end; p++, y += kWidth) {
     const std::byte* panel = w.data + p * w.panel_bytes;
-    Target to{y, y_stride, lesser(kWidth, w.outputs - p * kWidth), w.bias ? w.bias + p * kWidth : nullptr,
-              add};
+    Target to{y, y_stride, lesser(kWidth, w.outputs - p * kWidth), w.bias ? w.bias + p * kWidth : nullptr};
     // Several tiles each fetch a share of the next panel, so memory works while they compute.
     Prefetcher ahead{panel + (tiles == 1 ? kStreamingLead : w.panel_bytes), share};
     for (long r = 0; r < rows; r += tile_rows, ahead.next += share * turns) {
@@ -82,9 +76,9 @@ void multiply_as(const Panels& w, const std::byte* operands, long rows, long fir
 }
 
 void multiply(const Panels& w, const std::byte* operands, long rows, long first, long end, float* y,
-              long y_stride, bool add) {
+              long y_stride) {
   with_format(w.format,
-              [&](auto f) { multiply_as<decltype(f)>(w, operands, rows, first, end, y, y_stride, add); });
+              [&](auto f) { multiply_as<decltype(f)>(w, operands, rows, first, end, y, y_stride); });
 }
 
 }  // namespace

@@ -78,7 +78,30 @@ using Q8Dot = ShortDot;
 using Q4Dot = ShortDot;
 #endif
 
-template <int Bits, class Dot> struct QuantizedWeights {
+// How a block's codes become weights: scale * spell(code) + offset.
+struct Affine {
+  static constexpr long kLineBytes = 4 * kWidth;
+  template <class Code> static TE_INLINE Words spell(Words codes) { return codes; }
+  static TE_INLINE Floats scales(const std::byte* line, int v) {
+    return load_halves(line + v * sizeof(Halves));
+  }
+  static TE_INLINE Floats offsets(const std::byte* line, int v) { return scales(line, kVectors + v); }
+};
+
+// kFp4Values, raised to be unsigned.
+struct Fp4 {
+  static constexpr long kLineBytes = kWidth;
+  static constexpr uint8_t kRaised[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  template <class Code> static TE_INLINE Words spell(Words codes) {
+    return look_up(codes, kRaised) & (sizeof(Code) == 1 ? ~0u : 0xff00ffu);
+  }
+  static TE_INLINE Floats scales(const std::byte* line, int v) {
+    return (Floats)(load_bytes(line + v * kLanes) << 23) * (kScaleGain / 2);
+  }
+  static TE_INLINE Floats offsets(const std::byte* line, int v) { return scales(line, v) * -12; }
+};
+
+template <int Bits, class Dot, class Line = Affine> struct QuantizedWeights {
   using Code = typename Dot::Code;
   static constexpr int kTileRows = kQuantRows;
   static constexpr long kTurnBytes = 4 * kWidth;
@@ -102,21 +125,24 @@ template <int Bits, class Dot> struct QuantizedWeights {
   }
 
   template <int Block> static TE_INLINE void quantize_block(const float* x, std::byte* to) {
-    Floats peaks{};
-    for (int k = 0; k < Block; k += kLanes) peaks = greater(peaks, (Floats)(load<Words>(x + k) & 0x7fffffff));
-    float peak = greater(max_lane(peaks), 1e-30f), gain = kLargest / peak;
-    int32_t wide[Block], sum = 0;
-    for (int k = 0; k < Block; k += kLanes) store(wide + k, nearest(load<Floats>(x + k) * gain));
+    // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
+    Ints peaks = (Ints)splat(1e-30f), sums{};
+    for (int k = 0; k < Block; k += kLanes) peaks = greater(peaks, load<Ints>(x + k) & 0x7fffffff);
+    const float peak = __builtin_bit_cast(float, max_lane(peaks)), gain = kLargest / peak;
+    int32_t wide[Block];
+    for (int k = 0; k < Block; k += kLanes) {
+      const Ints rounded = nearest(load<Floats>(x + k) * gain);
+      store(wide + k, rounded), sums += rounded;
+    }
     Code codes[kPlanes * Block];
     for (int k = 0; k < Block; k++) {
-      sum += wide[k];
       codes[k] = Code(kPlanes == 2 ? (wide[k] + 64) >> 7 : wide[k]);
       if constexpr (kPlanes == 2) codes[Block + k] = Code(wide[k] - 128 * codes[k]);
     }
     std::memcpy(to, codes, sizeof codes);
     // The offsets multiply the sum of the rounded activations, or their errors would not cancel.
     float scale = peak * (1 / (kLargest * kScaleGain));
-    Footer footer{scale, scale * sum, 0};
+    Footer footer{scale, scale * sum_lanes(sums), 0};
     if constexpr (Dot::kStarts) footer.start = Dot::start(codes, Block);
     store(to + sizeof codes, footer);
   }
@@ -137,6 +163,7 @@ template <int Bits, class Dot> struct QuantizedWeights {
         // The upper byte of a 16-bit lane needs no mask.
         codes[v] =
             Bits * field == 8 && Bits == 8 ? (Words)((Shorts)word >> 8) : word >> (Bits * field) & kFieldMask;
+        codes[v] = Line::template spell<Code>(codes[v]);
       }
       TE_UNROLL for (int r = 0; r < Rows; r++) {
         Words inputs = splat_word(load<uint32_t>(x + r * stride + 4 * field));
@@ -174,8 +201,7 @@ template <int Bits, class Dot> struct QuantizedWeights {
     }
     panel += kTurns * kTurnBytes;
     TE_UNROLL for (int v = 0; v < kVectors; v++) {
-      Floats scales = load_halves(panel + v * sizeof(Halves));
-      Floats offsets = load_halves(panel + (kVectors + v) * sizeof(Halves));
+      Floats scales = Line::scales(panel, v), offsets = Line::offsets(panel, v);
       if constexpr (Dot::kCentre != 0) offsets = fma(splat(Dot::kCentre), scales, offsets);
       TE_UNROLL for (int r = 0; r < Rows; r++) {
         Floats scale = scales * load<float>(field(r, offsetof(Footer, scale)));
@@ -183,8 +209,8 @@ template <int Bits, class Dot> struct QuantizedWeights {
         sums[r][v] = fma(to_floats(Dot::finish(dots[r][v])), scale, sum);
       }
     }
-    ahead.advance<kTurnBytes>();
-    x += sizeof(Footer), panel += kTurnBytes;
+    ahead.advance<Line::kLineBytes, kTurnBytes>();
+    x += sizeof(Footer), panel += Line::kLineBytes;
   }
 
   template <int Rows>
@@ -201,6 +227,7 @@ template <int Bits, class Dot> struct QuantizedWeights {
 
 using Q8Weights = QuantizedWeights<8, Q8Dot>;
 using Q4Weights = QuantizedWeights<4, Q4Dot>;
+using Fp4Weights = QuantizedWeights<4, Q4Dot, Fp4>;
 
 }  // namespace
 }  // namespace te

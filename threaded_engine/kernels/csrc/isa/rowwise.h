@@ -34,6 +34,14 @@ void layer_norm(const float* x, const float* weight, const float* bias, float ep
 }
 
 TE_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+TE_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+
+// log(1 + e^x). The series keeps the digits that adding 1 would lose.
+TE_INLINE Floats softplus(Floats x) {
+  const Floats small = exp(lesser(-x, x));
+  const Floats series = small * fma(small, fma(small, splat(1.f / 3), splat(-0.5f)), splat(1));
+  return greater(Floats{}, x) + (small < 0.01f ? series : log(1 + small));
+}
 
 TE_INLINE Floats gelu_tanh(Floats x) {
   return x / (1 + exp(-1.59576912f * x * fma(x * x, splat(0.044715f), splat(1))));
@@ -63,6 +71,23 @@ void activate(Activation kind, const float* x, const float* factor, long size, f
     case Activation::Silu: return activate_with<silu>(x, factor, size, y);
     case Activation::Gelu: return activate_with<gelu>(x, factor, size, y);
     case Activation::GeluTanh: return activate_with<gelu_tanh>(x, factor, size, y);
+    case Activation::Sigmoid: return activate_with<sigmoid>(x, factor, size, y);
+    case Activation::Softplus: return activate_with<softplus>(x, factor, size, y);
+    case Activation::Exp: return activate_with<exp>(x, factor, size, y);
+  }
+}
+
+void clamped_swiglu(const float* x, const float* factor, float limit, long size, float* y) {
+  for (long i = 0; i < size; i += kLanes) {
+    const Floats gate = lesser(splat(limit), load_some(x + i, size - i));
+    const Floats linear = lesser(splat(limit), greater(splat(-limit), load_some(factor + i, size - i)));
+    store_some(y + i, size - i, gate / (1 + exp(-1.702f * gate)) * (linear + 1));
+  }
+}
+
+void soft_cap(const float* x, float cap, long size, float* y) {
+  for (long i = 0; i < size; i += kLanes) {
+    store_some(y + i, size - i, cap - 2 * cap / (1 + exp(load_some(x + i, size - i) * (2 / cap))));
   }
 }
 

@@ -43,6 +43,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class T> TE_INLINE T lesser(T a, T b) { return a < b ? a : b; }
@@ -101,21 +102,24 @@ TE_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// A butterfly gives the same bits however the lanes are rotated, so a sliding window's sum does not
-// depend on where the window starts.
-TE_INLINE float sum_lanes(Floats x) {
-  float lanes[kLanes];
-  store(lanes, x);
-  TE_UNROLL for (int half = kLanes / 2; half; half /= 2) {
-    TE_UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+// Combines the two halves of a vector until one lane is left.
+template <class Vector, class Combine> TE_INLINE auto fold(Vector x, Combine combine) {
+  if constexpr (sizeof x == 8) {
+    return combine(x[0], x[1]);
+  } else {
+    typedef decltype(+x[0]) Narrow __attribute__((vector_size(sizeof x / 2)));
+    return fold(combine(load<Narrow>(&x), load<Narrow>((const char*)&x + sizeof(Narrow))), combine);
   }
-  return lanes[0];
 }
 
-TE_INLINE float max_lane(Floats x) {
-  float best = x[0];
-  for (int i = 1; i < kLanes; i++) best = greater(best, x[i]);
-  return best;
+// This order gives the same bits however the lanes are rotated, so a sliding window's sum does not
+// depend on where the window starts.
+template <class Vector> TE_INLINE auto sum_lanes(Vector x) {
+  return fold(x, [](auto a, auto b) { return a + b; });
+}
+
+template <class Vector> TE_INLINE auto max_lane(Vector x) {
+  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 TE_INLINE bool any_lane(Ints mask) {
@@ -173,6 +177,33 @@ TE_INLINE Ints dot_shorts(Ints sum, Words a, Words b) {
   return sum + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
   return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}
+
+// Replaces each byte, which must be under 16, by that entry of the table.
+TE_INLINE Words look_up(Words bytes, const uint8_t (&table)[16]) {
+#if defined(TE_AVX512) && !defined(TE_EMULATED)
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
+#elif defined(TE_AVX2)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8(load<uint8x16_t>(table), (uint8x16_t)bytes);
+#else
+  uint8_t each[sizeof bytes];
+  store(each, bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return load<Words>(each);
+#endif
+}
+
+// One byte into each lane.
+TE_INLINE Words load_bytes(const void* from) {
+#if defined(TE_AVX512) && !defined(TE_EMULATED)
+  return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
+#elif defined(TE_AVX2)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Words);
 #endif
 }
 

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with TE_ISA as its name.
 #include "attention.h"
 #include "product.h"
+#include "recurrence.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -12,6 +13,7 @@ namespace te::isa {
 extern const Kernels TE_ISA = {
     .name = TE_NAME(TE_ISA),
     .width = kWidth,
+    .strip = kStrip,
     .q8 = Q8Weights::kLayout,
     .q4 = Q4Weights::kLayout,
     .operand_bytes = operand_bytes,
@@ -20,9 +22,13 @@ extern const Kernels TE_ISA = {
     .store_position = store_position,
     .attention_floats = attention_floats,
     .attend = attend,
+    .convolve = convolve,
+    .scan = scan,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .activate = activate,
+    .clamped_swiglu = clamped_swiglu,
+    .soft_cap = soft_cap,
     .sample = sample,
 };
 

@@ -6,7 +6,9 @@
 namespace te {
 namespace {
 
-template <int N> struct Count { static constexpr int value = N; };
+template <int N> struct Count {
+  static constexpr int value = N;
+};
 
 // Calls body(Count<rows>), so that a tile's size is a constant and its sums stay in registers.
 template <int Most, class Body> TE_INLINE void with_rows(long rows, Body body) {
@@ -21,9 +23,10 @@ struct Prefetcher {
   const std::byte* next;
   long step;
 
-  template <long TurnBytes> TE_INLINE void advance() {
-    TE_UNROLL for (long line = 0; line < TurnBytes; line += 64) __builtin_prefetch(next + line, 0, 2);
-    next += step;
+  // `step` is for a whole turn.
+  template <long Bytes, long TurnBytes = Bytes> TE_INLINE void advance() {
+    TE_UNROLL for (long line = 0; line < Bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
+    next += step / (TurnBytes / Bytes);
   }
 };
 

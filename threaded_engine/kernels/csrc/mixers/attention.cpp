@@ -6,7 +6,7 @@ namespace te {
 void DenseAttention::run(Pool& pool, float* result) const {
   const long page_count = ceil_div(key_count, kPageTokens), head_count = batch * heads.key_heads;
   const long head_halves = heads.head_halves();
-  Half* storage = pool.work.get<Half>(page_count * head_count * head_halves);
+  const Buffer<Half> storage(pool, page_count * head_count * head_halves);
   std::vector<Half*> pages(page_count);
   for (long p = 0; p < page_count; p++) pages[p] = storage + p * head_count * head_halves;
 
@@ -27,8 +27,10 @@ void DenseAttention::run(Pool& pool, float* result) const {
   attend(pool, heads, sets, [&](long b, long token, long head) {
     return Query{queries.at(b, head, token),
                  result + ((b * query_count + token) * heads.query_heads + head) * heads.value_dim,
+                 0,
                  causal ? std::max(0L, key_count - query_count + token + 1) : key_count,
-                 mask.data ? mask.at(b, head, token) : nullptr, sinks ? sinks[head] : kNoSink};
+                 mask.data ? mask.at(b, head, token) : nullptr,
+                 sinks ? sinks[head] : kNoSink};
   });
 }
 

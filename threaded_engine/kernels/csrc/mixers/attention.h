@@ -11,7 +11,7 @@ constexpr float kNoSink = -std::numeric_limits<float>::infinity();
 
 struct Heads {
   long query_heads, key_heads, key_dim, value_dim;
-  float scale;
+  float scale, cap = 0;
 
   long group() const { return query_heads / key_heads; }
   // The size of one key head within a page.
@@ -43,17 +43,14 @@ void attend(Pool& pool, const Heads& heads, const std::vector<QuerySet>& sets, c
   }
   pool.run(blocks.size(), [&](long index, Scratch& scratch) {
     const auto [s, key_head, first, end] = blocks[index];
-    AttentionTask task{sets[s].pages,
-                       sets[s].offset + key_head * heads.head_halves(),
-                       heads.key_dim,
-                       heads.value_dim,
-                       heads.scale,
-                       int(end - first),
-                       {}};
+    AttentionTask task{sets[s].pages,    sets[s].offset + key_head * heads.head_halves(),
+                       heads.key_dim,    heads.value_dim,
+                       heads.scale,      heads.cap,
+                       int(end - first), {}};
     long keys = 0;
     for (long i = first; i < end; i++) {
       task.queries[i - first] = query(s, i / group, key_head * group + i % group);
-      keys = std::max(keys, task.queries[i - first].visible);
+      keys = std::max(keys, task.queries[i - first].end);
     }
     kernels().attend(task, scratch.get(kernels().attention_floats(keys, heads.key_dim, heads.value_dim)));
   });

@@ -2,30 +2,41 @@
 #pragma once
 
 #include <cmath>
+#include <vector>
 
 namespace te {
 
 struct Rope {
-  long pairs;  // half the rotated dimensions
+  static constexpr int kAxes = 3;  // in some vision models a position is a time, a row and a column
+
+  std::vector<float> periods;  // one per pair of rotated dimensions
   bool traditional;
-  float scale;
+  float scale;                 // of the positions
+  float gain = 1;              // of the rotated dimensions, as in YaRN
+  std::vector<int> axes = {};  // the axis that turns each pair; empty if there is only one
+
+  bool operator==(const Rope&) const = default;
+  long pairs() const { return periods.size(); }
 
   // Fills `turn` with each pair's cosine, then each pair's sine.
-  void angles(const float* periods, long position, float* turn) const {
-    for (long i = 0; i < pairs; i++) {
-      const float angle = float(position) * scale / periods[i];
-      turn[i] = std::cos(angle), turn[pairs + i] = std::sin(angle);
+  void angles(const int* position, float* turn) const {
+    for (long i = 0; i < pairs(); i++) {
+      const float angle = float(position[axes.empty() ? 0 : axes[i]]) * scale / periods[i];
+      turn[i] = std::cos(angle), turn[pairs() + i] = std::sin(angle);
     }
   }
 
   void rotate(const float* turn, float* x) const {
-    traditional ? rotate_pairs<2>(turn, x, x + 1) : rotate_pairs<1>(turn, x, x + pairs);
+    traditional ? rotate_pairs<2>(turn, x, x + 1) : rotate_pairs<1>(turn, x, x + pairs());
   }
 
  private:
   template <int Step> void rotate_pairs(const float* turn, float* first, float* second) const {
-    for (long i = 0; i < pairs; i++) {
-      const float a = first[i * Step], b = second[i * Step], cos = turn[i], sin = turn[pairs + i];
+    const long count = pairs();
+    const float factor = gain;
+    for (long i = 0; i < count; i++) {
+      const float a = first[i * Step] * factor, b = second[i * Step] * factor, cos = turn[i],
+                  sin = turn[count + i];
       first[i * Step] = a * cos - b * sin, second[i * Step] = a * sin + b * cos;
     }
   }

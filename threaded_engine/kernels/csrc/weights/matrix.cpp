@@ -5,6 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "base/require.h"
+
 namespace te {
 namespace {
 
@@ -33,6 +35,7 @@ long bytes_per_panel(Format format, int block, long inputs) {
     case Format::F16: return 2 * width * inputs;
     case Format::BF16: return 2 * width * round_up(inputs, 2);
     case Format::Q8: return inputs / block * width * (block + 4);
+    case Format::MXFP4: return inputs / block * width * (block / 2 + 1);
     default: return inputs / block * width * (block / 2 + 4);
   }
 }
@@ -61,6 +64,10 @@ struct CodePlaces {
     return bits == 8 ? bytes : nibbles;
   }
 };
+
+void unpack_nibbles(const uint8_t* bytes, int count, uint8_t* codes) {
+  for (int i = 0; i < count / 2; i++) codes[2 * i] = bytes[i] & 15, codes[2 * i + 1] = bytes[i] >> 4;
+}
 
 struct Line {
   float scale, offset;
@@ -96,7 +103,10 @@ Line fit_line(const float* weights, const float* codes, int count, Line fallback
 Line quantize_block(const float* weights, int count, int bits, uint8_t* result) {
   const float top = float((1 << bits) - 1);
   float low = weights[0], high = low, codes[kLargestBlock];
+  int broken = 0;
   for (int i = 1; i < count; i++) low = std::min(low, weights[i]), high = std::max(high, weights[i]);
+  for (int i = 0; i < count; i++) broken |= weights[i] != weights[i];
+  if (broken) throw std::domain_error("a weight is not a number");
   Line line{(high - low) / top, low};
   for (int round = 0; round < (bits == 4 ? 3 : 0); round++) {
     round_to_line(weights, count, line, top, codes);
@@ -137,18 +147,34 @@ template <class Fill> void Matrix::fill_rows(Pool& pool, const Fill& fill) {
   });
 }
 
-void Matrix::write_block(long output, long index, const uint8_t* codes, float scale, float offset) {
+// Where a quantised block of the output's panel begins: rows of codes, then its line.
+std::byte* Matrix::block_at(long output, long index) const {
+  return panels_.data + output / kernels().width * panels_.panel_bytes +
+         index * bytes_per_panel(panels_.format, panels_.block, panels_.block);
+}
+
+void Matrix::write_codes(long output, long index, const uint8_t* codes) {
   const CodePlaces& places = CodePlaces::of(bits());
-  const long first_row = index * (block_words() + 1), width = kernels().width;
-  uint32_t* words = cell<uint32_t>(output, first_row);
+  const long width = kernels().width;
+  uint32_t* words = reinterpret_cast<uint32_t*>(block_at(output, index)) + output % width;
   for (long row = 0; row < block_words(); row++) {
     uint32_t word = 0;
     for (int i = 0; i < places.count; i++) word |= uint32_t(*codes++) << places.shifts[i];
     words[row * width] = word ^ places.flip;
   }
-  Half* line = cell<Half>(output, 2 * (first_row + block_words()));
+}
+
+// The place of `output` in the line of a block: its scale or its exponent.
+template <class T> T* Matrix::line_at(long output, long index) const {
+  const long width = kernels().width;
+  return reinterpret_cast<T*>(block_at(output, index) + 4 * width * block_words()) + output % width;
+}
+
+void Matrix::write_block(long output, long index, const uint8_t* codes, float scale, float offset) {
+  write_codes(output, index, codes);
+  Half* line = line_at<Half>(output, index);
   line[0] = to_stored_scale(scale);
-  line[width] = to_stored_scale(offset);
+  line[kernels().width] = to_stored_scale(offset);
 }
 
 Matrix Matrix::dense(Pool& pool, Arena& arena, long outputs, long inputs, Numbers weights) {
@@ -182,8 +208,24 @@ Matrix Matrix::affine(Pool& pool, Arena& arena, long outputs, long inputs, int b
     for (long k = 0; k < inputs; k += block) {
       const long at = n * inputs + k;
       const uint8_t* bytes = reinterpret_cast<const uint8_t*>(codes) + at * bits / 8;
-      for (int i = 0; i < block; i++) unpacked[i] = bits == 8 ? bytes[i] : bytes[i / 2] >> (i % 2 * 4) & 15;
-      matrix.write_block(n, k / block, unpacked, scales[at / group], offsets[at / group]);
+      if (bits == 4) unpack_nibbles(bytes, block, unpacked);
+      matrix.write_block(n, k / block, bits == 4 ? unpacked : bytes, scales[at / group], offsets[at / group]);
+    }
+  });
+  return matrix;
+}
+
+Matrix Matrix::mxfp4(Pool& pool, Arena& arena, long outputs, long inputs, const uint32_t* codes,
+                     const uint8_t* exponents) {
+  constexpr int kBlock = 32;
+  Matrix matrix(arena, Format::MXFP4, kBlock, outputs, inputs);
+  matrix.fill_rows(pool, [&](long n) {
+    uint8_t unpacked[kBlock];
+    for (long index = 0; index < inputs / kBlock; index++) {
+      const long at = n * (inputs / kBlock) + index;
+      unpack_nibbles(reinterpret_cast<const uint8_t*>(codes) + at * kBlock / 2, kBlock, unpacked);
+      matrix.write_codes(n, index, unpacked);
+      *matrix.line_at<uint8_t>(n, index) = exponents[at];
     }
   });
   return matrix;
@@ -210,27 +252,48 @@ void Matrix::set_bias(Numbers bias) {
   panels_.bias = bias_->data();
 }
 
+Matrix Matrix::slice(long first, long count) const {
+  require(first >= 0 && count > 0 && first + count <= outputs() && first % kernels().width == 0,
+          "a matrix can be cut only between its panels");
+  Matrix part = *this;
+  part.panels_.outputs = count;
+  part.panels_.data += first / kernels().width * panels_.panel_bytes;
+  if (bias_) part.panels_.bias += first;
+  return part;
+}
+
+Matrix Matrix::exact() const {
+  Matrix same = *this;
+  if (panels_.format == Format::BF16) same.panels_.format = Format::ExactBF16;
+  return same;
+}
+
 void Matrix::read_row(long output, float* to) const {
   const long width = kernels().width;
   if (!panels_.block) {
     const uint32_t* words = cell<uint32_t>(output, 0);
     const Half* halves = cell<Half>(output, 0);
     for (long k = 0; k < inputs(); k++) {
-      to[k] = panels_.format == Format::BF16  ? from_bfloat(uint16_t(words[k / 2 * width] >> (k % 2 * 16)))
-              : panels_.format == Format::F16 ? from_half(halves[k * width])
-                                              : std::bit_cast<float>(words[k * width]);
+      to[k] = panels_.format == Format::F32 ? std::bit_cast<float>(words[k * width]) : panels_.format == Format::F16 ? from_half(halves[k * width]) : from_bfloat(uint16_t(words[k / 2 * width] >> (k % 2 * 16)));
     }
     return;
   }
   const CodePlaces& places = CodePlaces::of(bits());
-  for (long first_row = 0, k = 0; k < inputs(); k += panels_.block, first_row += block_words() + 1) {
-    const Half* line = cell<Half>(output, 2 * (first_row + block_words()));
-    const float scale = from_stored_scale(line[0]), offset = from_stored_scale(line[width]);
-    const uint32_t* words = cell<uint32_t>(output, first_row);
+  const uint32_t mask = (1 << bits()) - 1;
+  for (long index = 0; index < inputs() / panels_.block; index++, to += panels_.block) {
+    const uint32_t* words = reinterpret_cast<uint32_t*>(block_at(output, index)) + output % width;
+    uint8_t codes[kLargestBlock];
     for (long row = 0; row < block_words(); row++) {
       const uint32_t word = words[row * width] ^ places.flip;
-      for (int i = 0; i < places.count; i++)
-        *to++ = scale * (word >> places.shifts[i] & ((1 << bits()) - 1)) + offset;
+      for (int i = 0; i < places.count; i++) codes[row * places.count + i] = word >> places.shifts[i] & mask;
+    }
+    if (panels_.format == Format::MXFP4) {
+      const float scale = std::bit_cast<float>(uint32_t(*line_at<uint8_t>(output, index)) << 23) / 2;
+      for (int i = 0; i < panels_.block; i++) to[i] = scale * kFp4Values[codes[i]];
+    } else {
+      const Half* line = line_at<Half>(output, index);
+      const float scale = from_stored_scale(line[0]), offset = from_stored_scale(line[width]);
+      for (int i = 0; i < panels_.block; i++) to[i] = scale * codes[i] + offset;
     }
   }
 }

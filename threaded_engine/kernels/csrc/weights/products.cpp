@@ -1,8 +1,5 @@
 #include "weights/products.h"
 
-#include <cstring>
-#include <stdexcept>
-
 namespace te {
 namespace {
 
@@ -10,80 +7,68 @@ constexpr long kOperandCacheBytes = 192 << 10;  // a block of rows stays in L2 w
 constexpr long kRowMultiple = 24;               // whole tiles, on every instruction set
 constexpr long kTaskBytes = 32 << 10;
 
-// Cuts a product into blocks of rows, and each of those into runs of panels.
+// Cuts a product into tasks: blocks of rows, and each of those into runs of panels.
 struct Grid {
-  long rows, block_rows, panels, run_length;
+  long first_task, block_rows, run_length, runs, tasks;
 
-  Grid(const Operands& x, long panel_count, long panel_bytes) : rows(x.rows), panels(panel_count) {
-    const long most = std::max(kRowMultiple, kOperandCacheBytes / x.stride);
-    block_rows = round_up(ceil_div(std::max(rows, 1L), ceil_div(std::max(rows, 1L), most)), kRowMultiple);
+  Grid(const Term& term, long first_task) : first_task(first_task) {
+    const long rows = std::max(term.rows, 1L),
+               most = std::max(kRowMultiple, kOperandCacheBytes / term.stride);
+    block_rows = round_up(ceil_div(rows, ceil_div(rows, most)), kRowMultiple);
     // At least two panels, or threads would write to the same cache lines.
-    run_length = std::max(rows > kRowMultiple ? 2L : 1L, kTaskBytes / panel_bytes);
-  }
-
-  // Calls body(first_row, row_count, first_panel, end_panel, scratch).
-  template <class Body> void run(Pool& pool, const Body& body) const {
-    const long runs = ceil_div(panels, run_length);
-    pool.run(ceil_div(rows, block_rows) * runs, [&](long index, Scratch& scratch) {
-      const long row = index / runs * block_rows, panel = index % runs * run_length;
-      body(row, std::min(block_rows, rows - row), panel, std::min(panels, panel + run_length), scratch);
-    });
+    run_length = std::max(rows > kRowMultiple ? 2L : 1L, kTaskBytes / term.matrix->panels().panel_bytes);
+    runs = ceil_div(term.matrix->panel_count(), run_length);
+    tasks = ceil_div(term.rows, block_rows) * runs;
   }
 };
 
+void compute(const Product& product, const Grid& grid, long task, Scratch& scratch) {
+  const Kernels& k = kernels();
+  const Matrix& matrix = *product.term.matrix;
+  const long row = task / grid.runs * grid.block_rows,
+             rows = std::min(grid.block_rows, product.term.rows - row);
+  const long first = task % grid.runs * grid.run_length,
+             end = std::min(matrix.panel_count(), first + grid.run_length);
+  auto write = [&](const Term& term, float* to, long stride) {
+    k.multiply(term.matrix->panels(), term.operands + row * term.stride, rows, first, end, to, stride);
+  };
+  float* y = product.y + row * product.y_stride + first * k.width;
+  if (!product.factor) return write(product.term, y, product.y_stride);
+
+  const long columns = std::min(matrix.outputs(), end * k.width) - first * k.width;
+  float *gates = scratch.get(2 * rows * columns), *factors = gates + rows * columns;
+  write(product.term, gates, columns);
+  write(*product.factor, factors, columns);
+  const auto [activation, limit] = product.gating;
+  for (long r = 0; r < rows; r++, gates += columns, factors += columns, y += product.y_stride) {
+    limit ? k.clamped_swiglu(gates, factors, limit, columns, y)
+          : k.activate(activation, gates, factors, columns, y);
+  }
+}
+
 }  // namespace
 
-Operands make_operands(Pool& pool, const Matrix& matrix, long rows, const float* x) {
-  return build_operands(pool, matrix, rows, [&](long r, float*) { return x + r * matrix.inputs(); });
-}
-
-void multiply(Pool& pool, const Operands& x, std::initializer_list<Product> products) {
-  long panels = 0;
-  for (const Product& product : products) panels += product.matrix->panel_count();
-  const Grid grid(x, panels, products.begin()->matrix->panels().panel_bytes);
-  grid.run(pool, [&](long row, long rows, long first, long end, Scratch&) {
-    for (const auto& [matrix, y, add] : products) {
-      const long from = std::max(first, 0L), to = std::min(end, matrix->panel_count());
-      if (from < to) {
-        kernels().multiply(matrix->panels(), x.data + row * x.stride, rows, from, to,
-                           y + row * matrix->outputs() + from * kernels().width, matrix->outputs(), add);
-      }
-      first -= matrix->panel_count(), end -= matrix->panel_count();
-    }
-  });
-}
-
-void multiply_gated(Pool& pool, const Operands& x, const Matrix& gate, const Matrix& up, float* y) {
-  const Kernels& k = kernels();
-  const Grid grid(x, gate.panel_count(), gate.panels().panel_bytes);
-  grid.run(pool, [&](long row, long rows, long first, long end, Scratch& scratch) {
-    const long columns = std::min(gate.outputs(), end * k.width) - first * k.width;
-    float *gates = scratch.get(2 * rows * columns), *ups = gates + rows * columns;
-    k.multiply(gate.panels(), x.data + row * x.stride, rows, first, end, gates, columns, false);
-    k.multiply(up.panels(), x.data + row * x.stride, rows, first, end, ups, columns, false);
-    for (long r = 0; r < rows; r++) {
-      k.activate(Activation::Silu, gates + r * columns, ups + r * columns, columns,
-                 y + (row + r) * gate.outputs() + first * k.width);
-    }
-  });
-}
-
-void multiply_experts(Pool& pool, const std::vector<Matrix>& experts, const float* x, long x_rows,
-                      const uint32_t* chosen, long rows, float* y) {
-  std::vector<std::vector<long>> members(experts.size());
-  for (long r = 0; r < rows; r++) members.at(chosen[r]).push_back(r);
-  for (size_t e = 0; e < experts.size(); e++) {
-    const Matrix& expert = experts[e];
-    const long count = members[e].size(), outputs = expert.outputs();
-    if (!count) continue;
-    const Operands operands = build_operands(pool, expert, count, [&](long i, float*) {
-      return x + members[e][i] / (rows / x_rows) * expert.inputs();
-    });
-    float* results = pool.work.get(count * outputs);
-    multiply(pool, operands, {{&expert, results}});
-    for (long i = 0; i < count; i++)
-      std::memcpy(y + members[e][i] * outputs, results + i * outputs, 4 * outputs);
+Term Input::times(const Matrix& matrix) {
+  const long stride = kernels().operand_bytes(matrix.panels());
+  for (const Form& form : forms_) {
+    if (form.reader.shares_operands_with(matrix)) return {&matrix, form.operands, rows_, stride};
   }
+  std::byte* operands = forms_.emplace_front(pool_, matrix, rows_ * stride).operands;
+  pool_.run_rows(rows_, matrix.inputs(), [&](long r, Scratch& scratch) {
+    kernels().make_operand(matrix.panels(), row_(r, scratch.get(matrix.inputs())), operands + r * stride);
+  });
+  return {&matrix, operands, rows_, stride};
+}
+
+void multiply(Pool& pool, std::span<const Product> products) {
+  std::vector<Grid> grids;
+  grids.reserve(products.size());
+  long tasks = 0;
+  for (const Product& product : products) tasks += grids.emplace_back(product.term, tasks).tasks;
+  pool.run(tasks, [&](long task, Scratch& scratch) {
+    const long index = std::ranges::upper_bound(grids, task, {}, &Grid::first_task) - grids.begin() - 1;
+    compute(products[index], grids[index], task - grids[index].first_task, scratch);
+  });
 }
 
 }  // namespace te

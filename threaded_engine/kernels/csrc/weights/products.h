@@ -1,44 +1,72 @@
 // Matrix products, spread over the pool.
 #pragma once
 
-#include <initializer_list>
+#include <forward_list>
+#include <functional>
+#include <optional>
+#include <span>
 
 #include "weights/matrix.h"
 
 namespace te {
 
-struct Operands {
-  const std::byte* data;
-  long rows, stride;
-};
-
-// `row(index, buffer)` returns a row of activations, and may build it in `buffer`.
-// The result lives in the pool until the next call.
-template <class Row> Operands build_operands(Pool& pool, const Matrix& matrix, long rows, const Row& row) {
-  const long stride = kernels().operand_bytes(matrix.panels());
-  std::byte* data = pool.operands.get<std::byte>(rows * stride);
-  pool.run_rows(rows, matrix.inputs(), [&](long r, Scratch& scratch) {
-    kernels().make_operand(matrix.panels(), row(r, scratch.get(matrix.inputs())), data + r * stride);
-  });
-  return {data, rows, stride};
-}
-
-Operands make_operands(Pool&, const Matrix&, long rows, const float* x);
-
-struct Product {
+// Some rows of activations, in the form that a matrix reads, and that matrix.
+struct Term {
   const Matrix* matrix;
-  float* y;  // rows by matrix->outputs()
-  bool add = false;
+  const std::byte* operands;
+  long rows, stride;
+
+  Term part(const Matrix& alike, long first, long count) const {
+    return {&alike, operands + first * stride, count, stride};
+  }
 };
 
-// Several products of the same operands, as one job.
-void multiply(Pool&, const Operands&, std::initializer_list<Product>);
+// Rows of activations. They are put into each form once, however many matrices read it.
+class Input {
+ public:
+  // Returns a row, and may build it in the buffer, which is as long as a row.
+  using Row = std::function<const float*(long index, float* buffer)>;
 
-// y = silu(x * gate) * (x * up)
-void multiply_gated(Pool&, const Operands&, const Matrix& gate, const Matrix& up, float* y);
+  Input(Pool& pool, long rows, Row row) : pool_(pool), rows_(rows), row_(std::move(row)) {}
+  Input(Pool& pool, long rows, const float* x, long stride)
+      : Input(pool, rows, [=](long index, float*) { return x + index * stride; }) {}
 
-// Row r of `y` is row r / (rows / x_rows) of `x` times experts[chosen[r]].
-void multiply_experts(Pool&, const std::vector<Matrix>& experts, const float* x, long x_rows,
-                      const uint32_t* chosen, long rows, float* y);
+  Term times(const Matrix&);
+
+ private:
+  struct Form {
+    Form(Pool& pool, const Matrix& reader, long bytes) : reader(reader), operands(pool, bytes) {}
+    const Matrix& reader;
+    Buffer<std::byte> operands;
+  };
+
+  Pool& pool_;
+  long rows_;
+  Row row_;
+  std::forward_list<Form> forms_;
+};
+
+// How a gated product joins its two terms.
+struct Gating {
+  Activation activation = Activation::Silu;
+  float limit = 0;  // if set, Kernels::clamped_swiglu takes the activation's place
+};
+
+// y = term, or with a `factor`, y = activation(term) * factor.
+struct Product {
+  Term term;
+  float* y;
+  long y_stride = term.matrix->outputs();
+  std::optional<Term> factor = {};
+  Gating gating = {};
+};
+
+// All of the products as one job.
+void multiply(Pool&, std::span<const Product>);
+
+inline void multiply(Pool& pool, Input&& x, const Matrix& matrix, float* y) {
+  const Product product{x.times(matrix), y};
+  multiply(pool, {&product, 1});
+}
 
 }  // namespace te

@@ -1,0 +1,142 @@
+"""Every fused family keeps every promise of the native kernels."""
+
+import random
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from support.real_models import needs_kernels
+from support.tiny_models import PUBLISHED, PUBLISHED_VISION, assert_greedy, text_logprobs
+from threaded_engine.kernels.fusion import families
+
+pytestmark = needs_kernels
+
+GREEDY = {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
+GEMMA4_LARGE = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+}
+TEXT = ["llama", "qwen3", "qwen3_moe", "granite", "gemma2", "gemma3_text", *PUBLISHED]
+
+
+def prompt_of(length, seed=0):
+    rng = random.Random(length + seed)
+    return [rng.randrange(256) for _ in range(length)]
+
+
+def in_floats(tiny, kind):
+    return tiny(kind, quantization_config=None) if kind == "gpt_oss" else tiny(kind)
+
+
+def bits(output):
+    assert output.error is None
+    return [(entry.token_id, entry.logprob) for entry in output.logprobs]
+
+
+def together(host, prompts, **settings):
+    return [host.wait(request) for request in [host.add(prompt, **GREEDY | settings) for prompt in prompts]]
+
+
+@pytest.mark.parametrize("quantization", [None, "q4"])
+@pytest.mark.parametrize("kind", [*TEXT, "gemma3", *PUBLISHED_VISION])
+def test_the_bits_depend_on_the_request_alone(start, tiny, kind, quantization):
+    folder = in_floats(tiny, kind) if quantization else tiny(kind)
+    host = start(
+        folder,
+        quantization=quantization,
+        prefix_cache_mode="disable",
+        speculative_mode="disable",
+        num_threads=1,
+    )
+    assert host.engine.metrics()["batching"] == "fused"
+    prompts = [prompt_of(1), prompt_of(300), prompt_of(30) * 2]
+    alone = [bits(host.run(prompt, **GREEDY)) for prompt in prompts]
+
+    host.reload(
+        folder, quantization=quantization, prefill_chunk_size=7, num_threads=3, speculative_mode="disable"
+    )
+    assert [bits(output) for output in together(host, prompts)] == alone
+    again = together(host, prompts)
+    assert ([bits(output) for output in again], again[1].cached_tokens) == (alone, 299)
+
+    host.reload(folder, quantization=quantization, max_total_sequence_length=400, prefix_cache_mode="disable")
+    assert [bits(output) for output in together(host, prompts)] == alone
+
+
+@pytest.mark.parametrize("kind", TEXT)
+def test_a_rejected_draft_leaves_no_trace(start, tiny, kind):
+    """The draft is the same model, unquantised, so it is right often but not always."""
+    folder = in_floats(tiny, kind)
+    host = start(folder, quantization="q4", speculative_mode="disable")
+    prompts, hot = [prompt_of(3), prompt_of(60), prompt_of(120)], {"temperature": 1, "seed": 3}
+    plain = together(host, prompts, **hot)
+    turn = prompts[1] + plain[1].output_token_ids + prompt_of(5)
+    expected = bits(host.run(turn, **GREEDY))
+
+    host.reload(
+        folder,
+        quantization="q4",
+        speculative_mode="small_draft",
+        additional_models=[str(folder)],
+        spec_draft_length=5,
+    )
+    host.engine.reset()
+    assert list(map(bits, together(host, prompts, **hot))) == list(map(bits, plain))
+    metrics = host.engine.metrics()
+    assert 0 < metrics["accepted_tokens"] < metrics["drafted_tokens"]
+    output = host.run(turn, **GREEDY)
+    assert (bits(output), output.cached_tokens) == (expected, 99)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [*((kind, {}) for kind in PUBLISHED), ("gemma4_text", GEMMA4_LARGE)]
+)
+def test_a_prompt_of_many_windows_and_pages_matches_mlx_lm(start, tiny, kind, changes):
+    folder = tiny(kind, **changes)
+    host = start(folder, prefill_chunk_size=50)
+    assert host.engine.metrics()["batching"] == "fused"
+    output = host.run(prompt_of(190), **GREEDY | {"max_tokens": 6})
+    assert_greedy(output, text_logprobs(folder, prompt_of(190), output.output_token_ids), tolerance=0.05)
+
+
+def test_a_model_that_only_looks_like_llama_is_not_fused_and_says_why(start, tiny, monkeypatch, caplog):
+    monkeypatch.delitem(families.FAMILIES, "granite")
+    assert start(tiny("granite")).engine.metrics()["batching"] == "ragged"
+    assert "granite model is not fused" in caplog.text and "off its own" in caplog.text
+    start(tiny("qwen3_next"))
+    assert "a part that the kernels lack: linear_attn" in caplog.text
+
+
+def test_a_wrong_description_of_a_known_family_is_caught(start, tiny, monkeypatch):
+    def forgetful(model, windows):
+        description = families.lfm2(model, windows)
+        del description.residuals[-1]
+        return description
+
+    monkeypatch.setitem(families.FAMILIES, "lfm2", forgetful)
+    assert start(tiny("lfm2")).engine.metrics()["batching"] != "fused"
+
+
+def test_a_rope_that_changes_with_the_position_is_not_fused(start, tiny, caplog):
+    folder = tiny("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    assert start(folder).engine.metrics()["batching"] != "fused"
+    assert "changes with the position" in caplog.text
+
+
+@pytest.mark.parametrize("quantization", [None, "q8", "q4"])
+def test_a_nan_among_the_activations_ends_its_request_alone(start, tiny, tmp_path, quantization):
+    folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")
+    weights = mx.load(str(tiny("qwen2") / "model.safetensors"))
+    # Only token 99 has this feature, which overflows on its way through the first norm.
+    weights["model.embed_tokens.weight"][:, :] = 0
+    weights["model.embed_tokens.weight"][99, 0] = 1
+    weights["model.layers.0.input_layernorm.weight"][0] = 3e38
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    broken, sound = together(start(folder, quantization=quantization), [[1, 99], [1, 2]], max_tokens=1)
+    assert (broken.finish_reason, sound.finish_reason) == ("error", "length")

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace te {
+
+// Python sees a ValueError.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+}  // namespace te

@@ -1,0 +1,103 @@
+// The words in which Python describes a fused decoder.
+#include "binding/module.h"
+#include "decoder/feed_forward.h"
+#include "decoder/recurrence.h"
+#include "decoder/self_attention.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace te;
+
+namespace {
+
+using Floats = std::vector<float>;
+using MaybeNorm = std::optional<Norm>;
+using MaybeMatrix = std::optional<Matrix>;
+
+// Binds a struct, to be made from these of its fields.
+template <class T, class... Fields, class... Names>
+void part(nb::module_& m, const char* name, Names... names) {
+  nb::class_<T>(m, name).def(
+      "__init__", [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; }, names...);
+}
+
+// Binds a function that makes a Block of such a struct.
+template <class T, class... Fields, class... Names>
+void block(nb::module_& m, const char* name, Names... names) {
+  m.def(name, [](Fields... fields) { return Block(T{std::move(fields)...}); }, names...);
+}
+
+template <class Rule> void recurrence(nb::module_& m) {
+  block<Recurrence<Rule>, std::vector<Matrix>, Matrix, Convolution, long, Floats, Floats, Norm, Rule>(
+      m, "recurrence", "inputs"_a, "output"_a, "convolution"_a, "key_dim"_a, "step_biases"_a, "rates"_a,
+      "norm"_a, "rule"_a);
+}
+
+auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }
+
+void bind_parts(nb::module_& m) {
+  part<Norm, Floats, float>(m, "Norm");
+  part<Rope, Floats, bool, float, float, std::vector<int>>(m, "Rope", "periods"_a, "traditional"_a, "scale"_a,
+                                                           "gain"_a, "axes"_a = std::vector<int>());
+  part<Gating, Activation, float>(m, "Gating", "activation"_a, "limit"_a = 0);
+  part<Mlp, Matrix, Matrix, Matrix, Gating>(m, "Mlp");
+  part<Router, MaybeNorm, Matrix, long, bool, Floats>(m, "Router", optional("norm"), "scores"_a, "chosen"_a,
+                                                      "renormalises"_a = true, "gains"_a = Floats());
+  part<Convolution, Floats, Floats, long, bool>(m, "Convolution", "weights"_a, "bias"_a, "taps"_a, "silu"_a);
+  part<DeltaRule, Norm, Norm>(m, "DeltaRule");
+  part<MambaRule, Floats, float, float>(m, "MambaRule");
+  part<Residual, Block, float, float>(m, "Residual", "block"_a, "gain"_a = 1, "scale"_a = 1);
+}
+
+void bind_blocks(nb::module_& m) {
+  block<Normed, MaybeNorm, Block, MaybeNorm>(m, "normed", "before"_a.none(), "block"_a, optional("after"));
+  block<Sum, Block, Block>(m, "summed");
+  block<SelfAttention, Matrix, Matrix, MaybeMatrix, MaybeMatrix, long, MaybeNorm, MaybeNorm, MaybeNorm,
+        std::optional<Rope>, long, float, float, long, Floats, bool, bool>(
+      m, "self_attention", "query"_a, "output"_a, optional("key"), optional("value"), "source"_a = -1,
+      optional("query_norm"), optional("key_norm"), optional("value_norm"), optional("rope"), "head_dim"_a,
+      "scale"_a, "cap"_a = 0, "window"_a = 0, "sinks"_a = Floats(), "gated"_a = false,
+      "sees_whole_images"_a = false);
+  m.def("dense", [](Mlp mlp) { return Block(std::move(mlp)); });
+  block<Mixture, Router, MaybeNorm, std::vector<Mlp>, std::optional<Mlp>, MaybeMatrix>(
+      m, "mixture", "router"_a, optional("norm"), "experts"_a, optional("shared"), optional("shared_gate"));
+  block<SideInput, Matrix, Matrix, Activation>(m, "side_input");
+  block<ShortConvolution, Matrix, Matrix, Convolution>(m, "short_convolution");
+  recurrence<DeltaRule>(m);
+  recurrence<MambaRule>(m);
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& m) {
+  nb::class_<Block>(m, "Block");
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  bind_parts(m);
+  bind_blocks(m);
+  nb::class_<SequenceState>(m, "SequenceState")
+      .def("copy", [](const SequenceState& state) { return state; })
+      .def("truncate", &SequenceState::truncate)
+      .def("blocks", &SequenceState::blocks)
+      .def_prop_ro("length", &SequenceState::length)
+      .def_prop_ro("earliest", &SequenceState::earliest);
+  using Held = ops::Handle<Decoder>;
+  nb::class_<Held>(m, "Decoder")
+      .def("__init__",
+           [](Held* self, std::vector<Residual> residuals, Norm norm) {
+             new (self) Held{std::make_shared<Decoder>(std::move(residuals), std::move(norm))};
+           })
+      .def("new_state", [](const Held& decoder) { return SequenceState(decoder.shared->layout().state); })
+      // For each window, 0 being none, the bytes that a token takes.
+      .def_prop_ro("pagings",
+                   [](const Held& decoder) {
+                     std::vector<std::pair<long, long>> found;
+                     for (auto [window, halves] : decoder.shared->layout().state.pagings)
+                       found.emplace_back(window, halves * sizeof(Half) / kPageTokens);
+                     return found;
+                   })
+      .def_prop_ro(
+          "recurrent_bytes",
+          [](const Held& decoder) { return decoder.shared->layout().state.recurrent_floats * sizeof(float); })
+      .def("__call__", ops::decode, "embeddings"_a, "states"_a, "counts"_a, optional("side"),
+           "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>());
+}

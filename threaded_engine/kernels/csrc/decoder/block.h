@@ -1,0 +1,61 @@
+// A decoder is made of blocks. Each maps a step's rows to rows of the same width.
+#pragma once
+
+#include <utility>
+
+#include "base/require.h"
+#include "decoder/pass.h"
+
+namespace te {
+
+// Holds any struct with these two methods.
+class Block {
+ public:
+  template <class T> explicit Block(T block) : self_(std::make_shared<Holder<T>>(std::move(block))) {}
+
+  // Checks the block's shapes, and reserves its share of a sequence's state.
+  void place(Layout& layout) {
+    require(!std::exchange(self_->placed, true), "a block can be in only one decoder, once");
+    self_->place(layout);
+  }
+
+  void run(Pass& pass, const float* x, float* y) const { self_->run(pass, x, y); }
+
+ private:
+  struct Any {
+    virtual ~Any() = default;
+    virtual void place(Layout&) = 0;
+    virtual void run(Pass&, const float* x, float* y) const = 0;
+    bool placed = false;
+  };
+
+  template <class T> struct Holder final : Any {
+    explicit Holder(T block) : block(std::move(block)) {}
+    void place(Layout& layout) override { block.place(layout); }
+    void run(Pass& pass, const float* x, float* y) const override { block.run(pass, x, y); }
+    T block;
+  };
+
+  std::shared_ptr<Any> self_;
+};
+
+struct Norm {
+  std::vector<float> weight;
+  float eps;
+
+  long size() const { return weight.size(); }
+
+  float* apply(const float* x, float* y) const {
+    kernels().rms_norm(x, weight.data(), eps, size(), y);
+    return y;
+  }
+};
+
+inline bool fits(const std::optional<Norm>& norm, long size) { return !norm || norm->size() == size; }
+
+// y += x * gain
+inline void add_scaled(const float* x, float gain, long size, float* y) {
+  for (long i = 0; i < size; i++) y[i] += x[i] * gain;
+}
+
+}  // namespace te

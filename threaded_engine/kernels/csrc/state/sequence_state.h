@@ -1,0 +1,89 @@
+// What the fused decoder remembers of one sequence. A copy shares all of it until one side writes.
+//
+// Keys and values lie in pages. Layers with the same window share a page, and let go of those that
+// the window has passed.
+//
+// A recurrence cannot go back, so its state is kept as of the last token that was certain. The inputs
+// of the tentative tokens after that go into a log. Truncating shortens the log, and the next step
+// replays what is left of it.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "base/memory.h"
+
+namespace te {
+
+struct StateShape {
+  struct Paging {
+    long window;  // 0 if every position stays visible
+    long page_halves;
+    bool operator==(const Paging&) const = default;
+  };
+
+  std::vector<Paging> pagings;
+  long recurrent_floats = 0;
+  long logged_floats = 0;  // per tentative token
+
+  bool operator==(const StateShape&) const = default;
+};
+
+// One sequence's share of a step. It keeps alive all that the step touches.
+struct Segment {
+  struct Pages {
+    std::vector<Half*> addresses;
+    long first_position;
+  };
+  struct Copy {
+    std::shared_ptr<Mapping> from, to;
+  };
+
+  long position, tokens;
+  long wanted;                    // this many of its last tokens need a result
+  long tentative;                 // this many of its last tokens may be taken back
+  std::vector<Pages> pages = {};  // per paging
+  float* recurrent = nullptr;
+  long replayed = 0;  // tokens of `old_log` that come before `position`
+  std::shared_ptr<float[]> old_log = {}, new_log = {};
+  std::vector<Copy> copies = {};  // to be made before anything is written
+  std::vector<std::shared_ptr<Mapping>> held = {};
+};
+
+class SequenceState {
+ public:
+  explicit SequenceState(StateShape shape) : shape_(std::move(shape)), pages_(shape_.pagings.size()) {}
+
+  const StateShape& shape() const { return shape_; }
+  long length() const { return length_; }
+  // The least length that `truncate` accepts.
+  long earliest() const;
+  // The address and the size of each piece of memory. Copies that share a piece give the same address.
+  std::vector<std::pair<uintptr_t, size_t>> blocks() const;
+
+  void truncate(long length);
+  Segment extend(long tokens, long wanted, long tentative);
+
+ private:
+  // Sequences share the outer pointer and steps hold the inner one, so only sequences count as sharers.
+  using Shared = std::shared_ptr<std::shared_ptr<Mapping>>;
+  struct Pages {
+    std::deque<Shared> held;
+    long dropped = 0;
+  };
+
+  static Shared allocate(size_t bytes);
+  static void make_private(Shared&, Segment&);
+  void extend_pages(Pages&, const StateShape::Paging&, Segment&) const;
+  void extend_recurrence(Segment&);
+
+  StateShape shape_;
+  long length_ = 0;
+  std::vector<Pages> pages_;
+  Shared recurrent_;
+  long settled_ = 0;  // tokens in the recurrent state
+  std::shared_ptr<float[]> log_;
+  size_t log_bytes_ = 0;
+};
+
+}  // namespace te

@@ -1,0 +1,56 @@
+"""A fused model: the native decoder, and what comes before and after it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import extension
+from ..layers import PackedEmbedding
+from .parts import matrix, norm, require
+
+
+@dataclass
+class Description:
+    residuals: list[Any]
+    final_norm: nn.Module
+    token_gain: float = 1  # of the tokens' embeddings
+    input_gain: float = 1  # of all embeddings, those of images too
+    # From token ids and embeddings, what the `side_input` blocks read.
+    side_inputs: Callable[[mx.array, mx.array], mx.array] | None = None
+    logit_divisor: float = 1
+    logit_cap: float | None = None
+
+
+class FusedModel:
+    def __init__(self, model: nn.Module, description: Description) -> None:
+        self._embedding = model.model.embed_tokens
+        require(type(self._embedding) is PackedEmbedding, "the kernels cannot read its embedding")
+        self._head = matrix(model.lm_head) if "lm_head" in model else self._embedding.matrix
+        self._description = description
+        self.decoder = extension().Decoder(description.residuals, norm(description.final_norm))
+        description.residuals = []  # the decoder has them
+
+    def embed(self, ids: mx.array) -> mx.array:
+        return _times(self._embedding(ids), self._description.token_gain)
+
+    def hidden(self, ids: mx.array, embeddings: mx.array, *step: Any, **places: list[int]) -> mx.array:
+        """The last hidden state of each wanted token. See `decode` in csrc/binding/ops.h."""
+        embeddings, side_inputs = (
+            _times(embeddings, self._description.input_gain),
+            self._description.side_inputs,
+        )
+        return self.decoder(
+            embeddings, *step, side=side_inputs(ids, embeddings) if side_inputs else None, **places
+        )
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        divisor, cap = self._description.logit_divisor, self._description.logit_cap
+        logits = extension().linear(_times(hidden, 1 / divisor), self._head)
+        return extension().soft_cap(logits, cap) if cap else logits
+
+
+def _times(x: mx.array, gain: float) -> mx.array:
+    return x if gain == 1 else x * gain

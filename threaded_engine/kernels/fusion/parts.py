@@ -1,0 +1,155 @@
+"""Reads the modules of mlx-lm and mlx-vlm as parts of the native decoder: see csrc/binding/blocks.cpp."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from .. import extension
+from ..functions import rope_periods
+from ..layers import PackedExperts, PackedLinear
+from ..routing import routed
+
+_FAR = 1 << 22  # past any context
+
+
+class Unfusable(Exception):
+    """The native decoder cannot run this model."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Unfusable(problem)
+
+
+def require_parts(module: nn.Module, *names: str) -> None:
+    """For a family that is not known: any other part would take part in the arithmetic."""
+    for name, part in module.items():
+        if isinstance(part, nn.Module | mx.array):
+            require(name in names, f"{type(module).__name__} has a part that the kernels lack: {name}")
+
+
+def floats(array: mx.array | None) -> list[float]:
+    return [] if array is None else array.flatten().tolist()
+
+
+def matrix(module: nn.Module | None) -> Any:
+    if module is None:
+        return None
+    require(type(module) is PackedLinear, f"the kernels have no version of its {type(module).__name__}")
+    return module.matrix
+
+
+def norm(module: nn.Module | None, size: int = 0) -> Any:
+    """What the module passes to mx.fast.rms_norm. `size` is for one that has no weight."""
+    if module is None:
+        return None
+    size = module.weight.size if "weight" in module else size
+    _, calls = _recorded("rms_norm", lambda: module(mx.ones((1, size))))
+    require(len(calls) == 1, f"{type(module).__name__} is not an RMS norm")
+    (weight, eps), _ = calls[0]
+    return extension().Norm(floats(weight) or [1] * size, eps)
+
+
+def rope(module: nn.Module | None, head_dim: int) -> Any:
+    """What the module passes to mx.fast.rope."""
+    if module is None:
+        return None
+    if "inv_freq" in dir(module):
+        return _rope_of_three_axes(module)
+    near, far = (_rope_settings(module, head_dim, offset) for offset in (0, _FAR))
+    require(near == far, f"{type(module).__name__} changes with the position")
+    return near and extension().Rope(*near)
+
+
+def _rope_settings(module: nn.Module, head_dim: int, offset: int) -> tuple[Any, ...] | None:
+    scaled, calls = _recorded("rope", lambda: module(mx.ones((1, 1, 1, head_dim)), offset=offset))
+    if not calls:
+        return None
+    (dims,), given = calls[0]
+    periods = rope_periods(dims, given["base"]) if given.get("freqs") is None else given["freqs"]
+    return floats(periods), bool(given["traditional"]), given["scale"], floats(scaled)[0]
+
+
+def _rope_of_three_axes(module: nn.Module) -> Any:
+    periods = (1 / np.array(module.inv_freq)).tolist()
+    return extension().Rope(periods, False, 1, module.attention_scaling, module.position_selector.tolist())
+
+
+def _recorded(name: str, call: Callable[[], mx.array]) -> tuple[mx.array, list[Any]]:
+    """The call's result if that function of mx.fast did nothing, and the arguments that it was given."""
+    calls = []
+
+    def record(stock: Any, x: mx.array, *arguments: Any, **keywords: Any) -> mx.array:
+        calls.append((arguments, keywords))
+        return x
+
+    with routed({name: record}, eager=True):
+        return call(), calls
+
+
+def attention(module: nn.Module, window: int, **particular: Any) -> Any:
+    """Finds the parts by their usual names. `particular` adds to them, or overrides them."""
+
+    def first(*names: str) -> Any:
+        return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+
+    head_dim = first("head_dim") or matrix(module.q_proj).outputs // module.n_heads
+    usual = {
+        "query": matrix(module.q_proj),
+        "key": matrix(first("k_proj")),
+        "value": matrix(first("v_proj")),
+        "output": matrix(first("o_proj", "out_proj")),
+        "query_norm": norm(first("q_norm", "q_layernorm")),
+        "key_norm": norm(first("k_norm", "k_layernorm")),
+        "value_norm": norm(first("v_norm"), head_dim),
+        "rope": rope(first("rope", "rotary_emb"), head_dim),
+        "head_dim": head_dim,
+        "scale": first("scale", "sm_scale") or head_dim**-0.5,
+        "cap": first("attn_logit_softcapping") or 0,
+        "sinks": floats(first("sinks")),
+        "window": window,
+    }
+    return extension().self_attention(**usual | particular)
+
+
+def gating(activation: str = "silu", limit: float = 0) -> Any:
+    return extension().Gating(getattr(extension().Activation, activation), limit)
+
+
+def mlp(module: nn.Module, activation: str = "silu", names: str = "gate_proj up_proj down_proj") -> Any:
+    return extension().Mlp(*(matrix(getattr(module, name)) for name in names.split()), gating(activation))
+
+
+def experts(module: nn.Module, gated_by: Any = None) -> list[Any]:
+    """From a SwitchGLU."""
+    stacks = [module.gate_proj, module.up_proj, module.down_proj]
+    require(all(type(stack) is PackedExperts for stack in stacks), "the kernels cannot read its experts")
+    triples = zip(*(stack.experts.matrices for stack in stacks), strict=True)
+    return [extension().Mlp(*triple, gated_by or gating()) for triple in triples]
+
+
+def convolution(module: nn.Module, *, silu: bool) -> Any:
+    """From a depthwise Conv1d."""
+    weights = module.weight.squeeze(-1).T
+    return extension().Convolution(floats(weights), floats(module.get("bias")), len(weights), silu)
+
+
+def recurrence(module: nn.Module, inputs: list[nn.Module], key_dim: int, rule: Any) -> Any:
+    """Gated delta and Mamba-2 give their other parts the same names."""
+    return extension().recurrence(
+        inputs=[matrix(each) for each in inputs],
+        output=matrix(module.out_proj),
+        convolution=convolution(module.conv1d, silu=True),
+        key_dim=key_dim,
+        step_biases=floats(module.dt_bias),
+        rates=floats(-mx.exp(module.A_log.astype(mx.float32))),
+        norm=extension().Norm(floats(module.norm.weight), module.norm.eps),
+        rule=rule,
+    )
+
+
+def residual(before: nn.Module | None, block: Any, after: nn.Module | None = None, **gains: float) -> Any:
+    return extension().Residual(extension().normed(norm(before), block, norm(after)), **gains)
