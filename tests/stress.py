@@ -104,12 +104,12 @@ class Stress:
             [self.compute, self.clear_cache],
         ]
         done = collections.Counter()
-        with ThreadPoolExecutor(len(roles)) as pool:
-            while seconds > 0:  # in rounds, so that one stuck thread shows
-                faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-                seeds = [f"{seed} {seconds} {number}" for number in range(len(roles))]
+        while seconds > 0:  # in rounds, so that one stuck thread shows
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            seeds = [f"{seed} {seconds} {number}" for number in range(len(roles))]
+            with ThreadPoolExecutor(len(roles)) as pool:
                 done += sum(pool.map(self.work, roles, seeds, [min(seconds, 10)] * 4), collections.Counter())
-                seconds -= 10
+            seconds -= 10
         for engine in [*self.engines, self.seer]:
             engine.close()
         return done

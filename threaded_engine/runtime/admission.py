@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator
 import orjson
 
 from ..config.engine import MAX_WAITING_BYTES
-from ..config.settings import gigabytes
 from ..contracts.request import ChatData, Request
 from ..core.models.core import ConfigInForce, Status
 from ..errors import OverloadedError, RequestError, describe
@@ -43,10 +42,7 @@ def check_room(in_force: ConfigInForce, outbox: Outbox) -> None:
         raise OverloadedError(f"the queue is full: max_waiting_requests is {most}; try again later")
     most_bytes = in_force.fetched.config.max_waiting_bytes or MAX_WAITING_BYTES
     if outbox.waiting_requests_hold(most_bytes):
-        raise OverloadedError(
-            f"the queue is full: its requests hold max_waiting_bytes, {gigabytes(most_bytes)}; "
-            "try again later"
-        )
+        raise OverloadedError(f"the queue is full: max_waiting_bytes is {most_bytes}; try again later")
 
 
 def held_bytes(request: Request, prepared: Prepared) -> dict[Hashable, int]:
