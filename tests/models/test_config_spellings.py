@@ -93,6 +93,30 @@ def test_qwen_vl_saved_again_nests_its_text_keys_and_renames_its_encoder(tiny, e
     np.testing.assert_array_equal(logits(again), logits(tiny("qwen2_5_vl")))
 
 
+def test_gemma_3_under_its_encoder_takes_its_base_by_another_name(tiny, edited):
+    text = json.loads((tiny("gemma3") / "config.json").read_text())["text_config"]
+    folder = edited(tiny("gemma3"), text_config=text | {"rope_theta": 77.0})
+    assert build_model(fetch(str(folder))).language_model.layers[1].self_attn.rope.base == 77
+
+
+def test_experts_saved_one_by_one(tiny, edited):
+    def apart(weights):
+        for name in [name for name in weights if "switch_mlp" in name]:
+            stack = enumerate(weights.pop(name))
+            weights |= {name.replace("switch_mlp", f"experts.{number}"): each for number, each in stack}
+        return weights
+
+    original = tiny("qwen3_5_moe_text")
+    np.testing.assert_array_equal(logits(rewrite_weights(edited(original), apart)), logits(original))
+
+
+def test_yarn_on_a_rope_of_three_axes(tiny, edited):
+    folder = edited(tiny("qwen2_5_vl"), rope_scaling=YARN | {"mrope_section": [4, 2, 2]})
+    rope = build_model(fetch(str(folder))).language_model.layers[0].self_attn.rotary_emb
+    found = [*(1 / rope.inv_freq[:5]).tolist(), rope.attention_scaling]
+    np.testing.assert_allclose(found, [1, 3.892, 16, 72.281, 400, 1.13863], rtol=1e-4)
+
+
 def test_the_language_model_of_qwen3_5_saved_alone(tiny, edited):
     rope = PUBLISHED["qwen3_5_text"]["rope_parameters"] | {"rope_theta": 500.0}
     flat = tiny("qwen3_5_text", rope_parameters=rope, full_attention_interval=2)
@@ -117,10 +141,13 @@ def test_every_family_of_mlx_lm_is_given_the_base_in_rope_parameters():
         if "rope_theta" in (config.get("rope_parameters") or {}):
             config["rope_parameters"]["rope_theta"] = 1234.0
             reads = names_read(find_family(kind, config, vision=False))
-            given = translate(kind, config, reads, []).config
             if spellings := {"rope_theta", "rotary_emb_base"} & reads:
+                given = translate(kind, config, reads, []).config
                 assert {given[key] for key in spellings} == {1234.0}, kind
                 checked.append(kind)
+            elif "rope_parameters" not in reads:
+                with pytest.raises(ConfigError, match="rope_theta"):
+                    translate(kind, config, reads, [])
     assert len(checked) > 40
 
 

@@ -20,7 +20,7 @@ def build_model(checkpoint: MlxCheckpoint) -> nn.Module:
     The libraries' loaders know every family's names and every stored quantisation, but choose and read
     the files themselves. So each runs with its readers replaced."""
     config = copy.deepcopy(dict(checkpoint.translation.config))
-    arrays = weight_names.respell(checkpoint.weights.arrays(), config)
+    arrays = weight_names.respell(checkpoint.weights.arrays(), config, checkpoint.vision)
     readers = {"load_config": lambda _: config, "glob": SimpleNamespace(glob=lambda _: ["weights"])}
     if checkpoint.vision:
         load = _with_globals(mlx_vlm_utils().load_model, **readers, _load_safetensors=lambda _: arrays)

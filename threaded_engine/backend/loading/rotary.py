@@ -36,7 +36,10 @@ def complete_ropes(language_model: nn.Module, checkpoint: MlxCheckpoint) -> None
         if kind == "yarn":
             for module in _rotary_modules(language_model):
                 _set_yarn(module, rope, base)
-        if not _is_scaled(language_model, base, reads):
+        takes_all_for_yarn = "yarn" not in kind and any(
+            "Yarn" in type(module).__name__ for module in _rotary_modules(language_model)
+        )
+        if takes_all_for_yarn or not _is_scaled(language_model, base, reads):
             raise ConfigError(
                 f"{checkpoint.name} has a rope of type {kind!r} in config.json, which MLX's "
                 f"{config['model_type']} cannot honour"

@@ -15,6 +15,7 @@ _UNSTATED_CONTEXT = 32768  # state-space models name no limit
 _TEXT_KEYS = ("text_config", "llm_config")
 _FLAT_FAMILIES = ("qwen2_vl", "qwen2_5_vl")  # their classes look for the language model's keys at the top
 _ALSO_AT_THE_TOP = ("vocab_size", "eos_token_id")
+_ALSO_IN_THE_TEXT = ("mm_tokens_per_image",)
 _TEXT_HALVES = ("qwen3_5_text", "qwen3_5_moe_text")
 # What their image encoders must be called; transformers 5 saves "..._vision".
 _TOWER_TYPES = {kind: kind for kind in (*_FLAT_FAMILIES, "qwen3_vl", "qwen3_vl_moe")} | {
@@ -61,7 +62,7 @@ def _translate(config: dict[str, Any], reads: Collection[str], weights: Collecti
     _settle_tying(config, text, weights)
     ropes = _respell(text, standard, reads)
     _respell_outer(config, text)
-    notices = unread.check(standard, reads) + rope.notices(ropes)
+    notices = unread.check(standard, reads) + rope.check(ropes, standard, reads) + unread.misread(text)
     flat = config | text
     context = max(next(filter(None, map(flat.get, _CONTEXT_KEYS)), _UNSTATED_CONTEXT), rope.reach(ropes))
     if (window := layers.ignored_window(text, standard, reads)) and window < context:
@@ -86,11 +87,12 @@ def _respell(text: dict[str, Any], standard: Standard, reads: Collection[str]) -
     return ropes
 
 
-def _respell_outer(config: dict[str, Any], text: Mapping[str, Any]) -> None:
+def _respell_outer(config: dict[str, Any], text: dict[str, Any]) -> None:
     kind = config["model_type"]
     if kind in _FLAT_FAMILIES:
         config |= text
     config |= {key: text[key] for key in _ALSO_AT_THE_TOP if key in text and key not in config}
+    text |= {key: config[key] for key in _ALSO_IN_THE_TEXT if key in config and key not in text}
     config["model_type"] = mlx_type(kind)
     if tower := config.get("vision_config"):
         if kind in _TOWER_TYPES:

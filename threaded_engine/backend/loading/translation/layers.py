@@ -20,10 +20,8 @@ def respell(text: dict[str, Any], reads: Collection[str]) -> None:
         return
     if "layer_types" not in reads:
         for key in _PERIODS:
-            if (
-                key in reads and isinstance(written := text.get(key, 1), int) and written
-            ):  # not "LLLG" or none
-                text[key] = _period(types)
+            if key in reads and (written := text.get(key, 1)):
+                text[key] = _letters(types) if isinstance(written, str) else _period(types)
     elif "mamba" in reads and "linear_attention" not in reads:
         text["layer_types"] = [_OLDER_TYPES.get(kind, kind) for kind in types]
 
@@ -37,6 +35,11 @@ def ignored_window(text: Mapping[str, Any], standard: Standard, reads: Collectio
     told_where = types or "layer_types" not in reads or any(key in reads for key in _PERIODS)
     honoured = told_where and any("window" in name for name in reads)
     return window if slides and window and not honoured else None
+
+
+def _letters(types: list[str]) -> str:
+    """EXAONE's pattern, of local and global layers."""
+    return "".join("G" if kind == _FULL else "L" for kind in types)
 
 
 def _period(types: list[str]) -> int:

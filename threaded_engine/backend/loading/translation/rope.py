@@ -5,6 +5,7 @@ import copy
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
+from .standard import Standard
 from .unread import Unsupported
 
 Rope: TypeAlias = Mapping[str, Any]  # as in rope_parameters
@@ -12,9 +13,11 @@ Rope: TypeAlias = Mapping[str, Any]  # as in rope_parameters
 UNSCALED = ("default", "mrope")
 
 _FLAT_NAMES = {
-    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "rope_theta": ("rope_theta", "rotary_emb_base", "rope_global_base_freq"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
 }
+_LOCAL_BASES = ("rope_local_base_freq", "swa_rope_theta")
+_SIGNS_OF_READING = {"rope_theta": ("theta", "emb_base"), "partial_rotary_factor": ("rotary",)}
 
 
 def merge_spellings(text: dict[str, Any]) -> None:
@@ -56,7 +59,24 @@ def write(text: dict[str, Any], ropes: Mapping[str, Rope], reads: Collection[str
     if text.get("rope_parameters") and "rope_parameters" not in reads:
         _check_flat_suffices(ropes, flat, reads)
     text |= flat if text.get("rope_parameters") else {key: flat[key] for key in flat.keys() - text.keys()}
+    if "mrope_section" in (scaling := text["rope_scaling"] or {}) and _kind(scaling) == "yarn":
+        # Qwen-VL's classes refuse it. The built model gets it all the same.
+        text["rope_scaling"] = scaling | {"rope_type": "default", "type": "default"}
+    if "rotary_dim" in text and "partial_rotary_factor" in flat and text.get("head_dim"):
+        text["rotary_dim"] = round(text["head_dim"] * flat["partial_rotary_factor"])
     text["rope_parameters"] = copy.deepcopy(ropes.get("", ropes))
+
+
+def check(ropes: Mapping[str, Rope], standard: Standard, reads: Collection[str]) -> list[str]:
+    """Refuses a value that the model class has built in otherwise. Returns the notices."""
+    rope, usual = ropes.get("", {}), standard.defaults.get("rope_parameters") or {}
+    for key, signs in _SIGNS_OF_READING.items():
+        is_read = any(sign in name for name in reads for sign in ("rope_parameters", *signs))
+        if key in usual and rope.get(key, usual[key]) != usual[key] and not is_read:
+            raise Unsupported(f"{key} = {rope[key]}")
+    if rope.get("short_factor") != rope.get("long_factor"):
+        return ["its rope takes long_factor at every length, where transformers starts with short_factor"]
+    return []
 
 
 def reach(ropes: Mapping[str, Rope]) -> int:
@@ -65,19 +85,13 @@ def reach(ropes: Mapping[str, Rope]) -> int:
     return max((int(rope["factor"] * rope["original_max_position_embeddings"]) for rope in yarns), default=0)
 
 
-def notices(ropes: Mapping[str, Rope]) -> list[str]:
-    if any(rope.get("short_factor") != rope.get("long_factor") for rope in ropes.values()):
-        return ["its rope takes long_factor at every length, where transformers starts with short_factor"]
-    return []
-
-
 def _flat_spelling(ropes: Mapping[str, Rope]) -> dict[str, Any]:
     rope = ropes.get("") or ropes.get("full_attention") or next(iter(ropes.values()))
     flat = {name: rope[key] for key, names in _FLAT_NAMES.items() if key in rope for name in names}
     scaling = {key: copy.deepcopy(value) for key, value in rope.items() if key not in _FLAT_NAMES}
     flat["rope_scaling"] = None if scaling == {"rope_type": "default", "type": "default"} else scaling
     if "rope_theta" in (local := ropes.get("sliding_attention", {})):
-        flat["rope_local_base_freq"] = local["rope_theta"]
+        flat |= dict.fromkeys(_LOCAL_BASES, local["rope_theta"])
     if "" not in ropes:  # at the top it would count for every type of layer
         flat.pop("partial_rotary_factor", None)
     return flat
@@ -88,7 +102,9 @@ def _check_flat_suffices(ropes: Mapping[str, Rope], flat: Mapping[str, Any], rea
     local = ropes.get("sliding_attention")
     if not local or "full_attention" not in ropes:
         return
-    own_base = local.get("rope_theta") != flat.get("rope_theta") and "rope_local_base_freq" not in reads
+    own_base = local.get("rope_theta") != flat.get("rope_theta") and not any(
+        key in reads for key in _LOCAL_BASES
+    )
     if own_base or local["rope_type"] not in UNSCALED:
         raise Unsupported("rope_parameters of their own for sliding_attention")
 
