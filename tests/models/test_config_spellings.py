@@ -95,7 +95,10 @@ def test_qwen_vl_saved_again_nests_its_text_keys_and_renames_its_encoder(tiny, e
 
 def test_gemma_3_under_its_encoder_takes_its_base_by_another_name(tiny, edited):
     text = json.loads((tiny("gemma3") / "config.json").read_text())["text_config"]
-    folder = edited(tiny("gemma3"), text_config=text | {"rope_theta": 77.0})
+    folder = edited(
+        tiny("gemma3"),
+        text_config={k: v for k, v in text.items() if "global" not in k} | {"rope_theta": 77.0},
+    )
     assert build_model(fetch(str(folder))).language_model.layers[1].self_attn.rope.base == 77
 
 

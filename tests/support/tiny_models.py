@@ -205,7 +205,10 @@ def _vision_parts(kind):
             named.values(), CHATML.replace("IMAGE", "<start_of_image>"), extra_special_tokens=named
         )
         config = {
-            "text_config": DENSE | WINDOW | {"model_type": "gemma3_text", "mm_tokens_per_image": 16},
+            # mlx-vlm, the reference here, knows rope_theta only by another name.
+            "text_config": DENSE
+            | WINDOW
+            | {"model_type": "gemma3_text", "mm_tokens_per_image": 16, "rope_global_base_freq": 10000.0},
             "vision_config": TOWER | {"model_type": "siglip_vision_model", "image_size": 64},
             "image_token_index": tokenizer.image_token_id,
             "pad_token_id": tokenizer.pad_token_id,
