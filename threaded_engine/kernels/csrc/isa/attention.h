@@ -11,14 +11,14 @@ namespace {
 void store_position(Half* head, long slot, const float* key, long key_dim, const float* value,
                     long value_dim) {
   Half* column = head + slot / kWidth * kWidth * key_dim + slot % kWidth;
-  for (long d = 0; d < key_dim; d += kLanes) {
+  each_vector(key_dim, [&](long d, long count) TE_INLINED {
     Half halves[kLanes];
-    store(halves, to_halves(load_some(key + d, key_dim - d)));
-    for (long i = 0; i < lesser<long>(kLanes, key_dim - d); i++) column[(d + i) * kWidth] = halves[i];
-  }
-  const long padded = round_up(value_dim, kWidth);
-  Half* row = head + kPageTokens * key_dim + slot * padded;
-  for (long d = 0; d < padded; d += kLanes) store(row + d, to_halves(load_some(value + d, value_dim - d)));
+    store(halves, to_halves(load_some(key + d, count)));
+    for (long i = 0; i < count; i++) column[(d + i) * kWidth] = halves[i];
+  });
+  Half* row = head + kPageTokens * key_dim + slot * round_up(value_dim, kWidth);
+  each_vector(value_dim,
+              [&](long d, long count) TE_INLINED { store(row + d, to_halves(load_some(value + d, count))); });
 }
 
 TE_INLINE long score_stride(long keys) { return round_up(keys, kPageTokens) + 16; }

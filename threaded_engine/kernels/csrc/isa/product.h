@@ -7,7 +7,15 @@
 namespace te {
 namespace {
 
-constexpr long kStreamingLead = 2048;
+// How far ahead of a panel's only tile its weights are fetched, in bytes.
+TE_INLINE long streaming_lead(long rows) {
+  if (rows > 1) return 8192;
+#if defined(TE_AVX512_BF16) && !defined(TE_EMULATED)
+  // One row keeps pace with the prefetcher of AMD's Zen 4, which hints only disturb.
+  if (__builtin_cpu_is("amd")) return 0;
+#endif
+  return 2048;
+}
 
 template <class Body> TE_INLINE auto with_format(Format format, Body body) {
   switch (format) {
@@ -65,7 +73,7 @@ void multiply_as(const Panels& w, const std::byte* operands, long rows, long fir
     const std::byte* panel = w.data + p * w.panel_bytes;
     Target to{y, y_stride, lesser(kWidth, w.outputs - p * kWidth), w.bias ? w.bias + p * kWidth : nullptr};
     // Several tiles each fetch a share of the next panel, so memory works while they compute.
-    Prefetcher ahead{panel + (tiles == 1 ? kStreamingLead : w.panel_bytes), share};
+    Prefetcher ahead{panel + (tiles == 1 ? streaming_lead(rows) : w.panel_bytes), share};
     for (long r = 0; r < rows; r += tile_rows, ahead.next += share * turns) {
       to.y = y + r * y_stride;
       with_rows<Weights::kTileRows>(lesser(tile_rows, rows - r), [&](auto n) {

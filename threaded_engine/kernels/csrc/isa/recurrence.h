@@ -7,17 +7,18 @@
 namespace te {
 namespace {
 
-void convolve(const ConvolutionTask& task) {
+void convolve(const ConvolutionTask& given) {
+  const ConvolutionTask task = given;  // a store could otherwise change it, for all that the compiler knows
   for (long t = 0; t < task.tokens; t++) {
-    for (long c = task.first; c < task.end; c += kLanes) {
-      const long count = task.end - c;
+    each_vector(task.end - task.first, [&](long i, long count) TE_INLINED {
+      const long c = task.first + i;
       Floats sum = task.bias ? load_some(task.bias + c, count) : Floats{};
       for (long tap = 0; tap < task.taps; tap++) {
         sum = fma(load_some(task.inputs[t + tap] + c, count),
                   load_some(task.weights + tap * task.channels + c, count), sum);
       }
       store_some(task.results + t * task.channels + c, count, task.silu ? silu(sum) : sum);
-    }
+    });
   }
 }
 
@@ -30,7 +31,7 @@ TE_INLINE void prefetch_strip_row(const float* row) {
 }
 
 // One pass over the state per token: it also sums what the state holds for the next token's key.
-template <bool DeltaRule> void scan_with(const ScanTask& task) {
+template <bool DeltaRule> void scan_with(const ScanTask task) {
   long columns[kStripVectors], heads[kStripVectors];
   for (int v = 0; v < kStripVectors; v++) {
     columns[v] = lesser(task.first + v * kLanes, task.end - kLanes);  // a short strip repeats its last vector

@@ -10,17 +10,17 @@ namespace {
 TE_INLINE void normalise(const float* x, float mean, const float* weight, const float* bias, float eps,
                          long size, float* y) {
   Floats squares{};
-  for (long i = 0; i < size; i += kLanes) {
-    Floats centred = load_some(x + i, size - i, mean) - mean;
+  each_vector(size, [&](long i, long count) TE_INLINED {
+    Floats centred = load_some(x + i, count, mean) - mean;
     squares = fma(centred, centred, squares);
-  }
+  });
   const float gain = 1 / __builtin_sqrtf(sum_lanes(squares) / size + eps);
-  for (long i = 0; i < size; i += kLanes) {
-    Floats value = (load_some(x + i, size - i) - mean) * gain;
-    if (weight) value *= load_some(weight + i, size - i);
-    if (bias) value += load_some(bias + i, size - i);
-    store_some(y + i, size - i, value);
-  }
+  each_vector(size, [&](long i, long count) TE_INLINED {
+    Floats value = (load_some(x + i, count) - mean) * gain;
+    if (weight) value *= load_some(weight + i, count);
+    if (bias) value += load_some(bias + i, count);
+    store_some(y + i, count, value);
+  });
 }
 
 void rms_norm(const float* x, const float* weight, float eps, long size, float* y) {
@@ -29,7 +29,8 @@ void rms_norm(const float* x, const float* weight, float eps, long size, float* 
 
 void layer_norm(const float* x, const float* weight, const float* bias, float eps, long size, float* y) {
   Floats sums{};
-  for (long i = 0; i < size; i += kLanes) sums += load_some(x + i, size - i);
+  each_vector(size, [&](long i, long count) TE_INLINED { sums += load_some(x + i, count); });
+
   normalise(x, sum_lanes(sums) / size, weight, bias, eps, size, y);
 }
 
@@ -59,11 +60,11 @@ TE_INLINE Floats gelu(Floats x) {
 
 template <Floats Function(Floats)>
 void activate_with(const float* x, const float* factor, long size, float* y) {
-  for (long i = 0; i < size; i += kLanes) {
-    Floats value = Function(load_some(x + i, size - i));
-    if (factor) value *= load_some(factor + i, size - i);
-    store_some(y + i, size - i, value);
-  }
+  each_vector(size, [&](long i, long count) TE_INLINED {
+    Floats value = Function(load_some(x + i, count));
+    if (factor) value *= load_some(factor + i, count);
+    store_some(y + i, count, value);
+  });
 }
 
 void activate(Activation kind, const float* x, const float* factor, long size, float* y) {
@@ -78,17 +79,17 @@ void activate(Activation kind, const float* x, const float* factor, long size, f
 }
 
 void clamped_swiglu(const float* x, const float* factor, float limit, long size, float* y) {
-  for (long i = 0; i < size; i += kLanes) {
-    const Floats gate = lesser(splat(limit), load_some(x + i, size - i));
-    const Floats linear = lesser(splat(limit), greater(splat(-limit), load_some(factor + i, size - i)));
-    store_some(y + i, size - i, gate / (1 + exp(-1.702f * gate)) * (linear + 1));
-  }
+  each_vector(size, [&](long i, long count) TE_INLINED {
+    const Floats gate = lesser(splat(limit), load_some(x + i, count));
+    const Floats linear = lesser(splat(limit), greater(splat(-limit), load_some(factor + i, count)));
+    store_some(y + i, count, gate / (1 + exp(-1.702f * gate)) * (linear + 1));
+  });
 }
 
 void soft_cap(const float* x, float cap, long size, float* y) {
-  for (long i = 0; i < size; i += kLanes) {
-    store_some(y + i, size - i, cap - 2 * cap / (1 + exp(load_some(x + i, size - i) * (2 / cap))));
-  }
+  each_vector(size, [&](long i, long count) TE_INLINED {
+    store_some(y + i, count, cap - 2 * cap / (1 + exp(load_some(x + i, count) * (2 / cap))));
+  });
 }
 
 }  // namespace

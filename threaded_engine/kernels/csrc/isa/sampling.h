@@ -25,11 +25,11 @@ TE_INLINE int32_t first_largest(const float* values, long size) {
   Ints broken{};
   for (long run = 0; run < size; run += kRun) {
     Floats peaks = splat(-kInfinity);
-    for (long i = run; i < lesser(size, run + kRun); i += kLanes) {
-      Floats x = load_some(values + i, size - i, -kInfinity);
+    each_vector(lesser(kRun, size - run), [&](long i, long count) TE_INLINED {
+      Floats x = load_some(values + run + i, count, -kInfinity);
       peaks = greater(peaks, x);
       broken |= x != x;
-    }
+    });
     if (float peak = max_lane(peaks); peak > best) best = peak, best_run = run;
   }
   if (any_lane(broken) || best == kInfinity || best == -kInfinity) return -1;
@@ -45,12 +45,12 @@ int32_t sample(const float* logits, long size, const Draw& draw, float* scratch)
   const float peak = logits[likeliest], sharpness = 1 / draw.temperature;
   float *weights = scratch, *speeds = scratch + padded;
   Floats sums{};
-  for (long i = 0; i < size; i += kLanes) {
-    Floats x = load_some(logits + i, size - i, -kInfinity);
+  each_vector(size, [&](long i, long count) TE_INLINED {
+    Floats x = load_some(logits + i, count, -kInfinity);
     Floats weight = x >= draw.floor ? exp((x - peak) * sharpness) : Floats{};
     store(weights + i, weight);
     sums += weight;
-  }
+  });
   const float total = sum_lanes(sums), nucleus = draw.top_p * total;
 
   // Most tokens need no noise. Below the first bound they cannot beat the likeliest token, and all

@@ -17,6 +17,7 @@
 #endif
 
 #define TE_INLINE inline __attribute__((always_inline))
+#define TE_INLINED __attribute__((always_inline))
 #if defined(TE_EMULATED)
 #define TE_UNROLL
 #else
@@ -84,6 +85,14 @@ TE_INLINE void store_some(float* to, long count, Floats x) {
   for (int i = 0; i < count; i++) to[i] = x[i];
 }
 
+// Calls body(index, count) for each vector of a row. All but the last get a constant count, so
+// `load_some` and `store_some` cost nothing there.
+template <class Body> TE_INLINE void each_vector(long size, Body body) {
+  long i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, long(kLanes));
+  if (i < size) body(i, size - i);
+}
+
 TE_INLINE Ints lane_numbers() {
   Ints numbers{};
   for (int i = 0; i < kLanes; i++) numbers[i] = i;
@@ -115,11 +124,11 @@ template <class Vector, class Combine> TE_INLINE auto fold(Vector x, Combine com
 // This order gives the same bits however the lanes are rotated, so a sliding window's sum does not
 // depend on where the window starts.
 template <class Vector> TE_INLINE auto sum_lanes(Vector x) {
-  return fold(x, [](auto a, auto b) { return a + b; });
+  return fold(in_order(x), [](auto a, auto b) { return a + b; });
 }
 
 template <class Vector> TE_INLINE auto max_lane(Vector x) {
-  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+  return fold(in_order(x), [](auto a, auto b) { return a > b ? a : b; });
 }
 
 TE_INLINE bool any_lane(Ints mask) {

@@ -6,27 +6,11 @@
 #include <stdexcept>
 
 #include "base/require.h"
+#include "weights/numbers.h"
+#include "weights/quantizer.h"
 
 namespace te {
 namespace {
-
-constexpr int kLargestBlock = 64;
-
-float from_half(Half h) {
-  return std::bit_cast<float>(uint32_t(h & 0x7fff) << 13 | uint32_t(h & 0x8000) << 16) * 0x1p112f;
-}
-
-float from_bfloat(uint16_t bits) { return std::bit_cast<float>(uint32_t(bits) << 16); }
-
-Half to_stored_scale(float x) {
-  if (!(std::abs(x) * kScaleGain <= 65504)) {
-    throw std::domain_error("a weight is too large to quantise, or is not a number");
-  }
-  const uint32_t bits = std::bit_cast<uint32_t>(x * kScaleGain * 0x1p-112f);
-  return Half((((bits & 0x7fffffff) + 0x1000) >> 13) | (bits >> 16 & 0x8000));
-}
-
-float from_stored_scale(Half h) { return from_half(h) / kScaleGain; }
 
 long bytes_per_panel(Format format, int block, long inputs) {
   const long width = kernels().width;
@@ -67,55 +51,6 @@ struct CodePlaces {
 
 void unpack_nibbles(const uint8_t* bytes, int count, uint8_t* codes) {
   for (int i = 0; i < count / 2; i++) codes[2 * i] = bytes[i] & 15, codes[2 * i + 1] = bytes[i] >> 4;
-}
-
-struct Line {
-  float scale, offset;
-};
-
-void round_to_line(const float* weights, int count, Line line, float top, float* codes) {
-  const float gain = line.scale > 0 ? 1 / line.scale : 0;
-  for (int i = 0; i < count; i++) {
-    const float code = (weights[i] - line.offset) * gain + 0.5f;
-    const float floored = code > 0 ? code : 0;
-    codes[i] = float(int(floored < top ? floored : top));
-  }
-}
-
-// The least-squares line through (code, weight), or `fallback` if all codes are equal.
-Line fit_line(const float* weights, const float* codes, int count, Line fallback) {
-  using Quad = float __attribute__((vector_size(16)));
-  Quad c{}, cc{}, w{}, cw{};
-  for (int i = 0; i < count; i += 4) {
-    Quad code, weight;
-    std::memcpy(&code, codes + i, sizeof code);
-    std::memcpy(&weight, weights + i, sizeof weight);
-    c += code, cc += code * code, w += weight, cw += code * weight;
-  }
-  auto sum = [](Quad x) { return x[0] + x[1] + x[2] + x[3]; };
-  const float spread = count * sum(cc) - sum(c) * sum(c);
-  if (spread <= 0) return fallback;
-  const float scale = (count * sum(cw) - sum(c) * sum(w)) / spread;
-  return {scale, (sum(w) - scale * sum(c)) / count};
-}
-
-// Starts from the block's range; at 4 bits, refitting the line to its codes cuts the error further.
-Line quantize_block(const float* weights, int count, int bits, uint8_t* result) {
-  const float top = float((1 << bits) - 1);
-  float low = weights[0], high = low, codes[kLargestBlock];
-  int broken = 0;
-  for (int i = 1; i < count; i++) low = std::min(low, weights[i]), high = std::max(high, weights[i]);
-  for (int i = 0; i < count; i++) broken |= weights[i] != weights[i];
-  if (broken) throw std::domain_error("a weight is not a number");
-  Line line{(high - low) / top, low};
-  for (int round = 0; round < (bits == 4 ? 3 : 0); round++) {
-    round_to_line(weights, count, line, top, codes);
-    line = fit_line(weights, codes, count, line);
-  }
-  line = {from_stored_scale(to_stored_scale(line.scale)), from_stored_scale(to_stored_scale(line.offset))};
-  round_to_line(weights, count, line, top, codes);
-  for (int i = 0; i < count; i++) result[i] = uint8_t(codes[i]);
-  return line;
 }
 
 }  // namespace
@@ -274,7 +209,9 @@ void Matrix::read_row(long output, float* to) const {
     const uint32_t* words = cell<uint32_t>(output, 0);
     const Half* halves = cell<Half>(output, 0);
     for (long k = 0; k < inputs(); k++) {
-      to[k] = panels_.format == Format::F32 ? std::bit_cast<float>(words[k * width]) : panels_.format == Format::F16 ? from_half(halves[k * width]) : from_bfloat(uint16_t(words[k / 2 * width] >> (k % 2 * 16)));
+      to[k] = panels_.format == Format::F32   ? std::bit_cast<float>(words[k * width])
+              : panels_.format == Format::F16 ? from_half(halves[k * width])
+                                              : from_bfloat(uint16_t(words[k / 2 * width] >> (k % 2 * 16)));
     }
     return;
   }

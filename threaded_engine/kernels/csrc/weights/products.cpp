@@ -3,20 +3,21 @@
 namespace te {
 namespace {
 
-constexpr long kOperandCacheBytes = 192 << 10;  // a block of rows stays in L2 while panels pass by
+constexpr long kOperandCacheBytes = 256 << 10;  // a block of rows stays in L2 while panels pass by
 constexpr long kRowMultiple = 24;               // whole tiles, on every instruction set
-constexpr long kTaskBytes = 32 << 10;
+constexpr long kTasksPerThread = 4;
+constexpr long kLeastTaskBytes = 32 << 10, kMostTaskBytes = 256 << 10;
 
 // Cuts a product into tasks: blocks of rows, and each of those into runs of panels.
 struct Grid {
   long first_task, block_rows, run_length, runs, tasks;
 
-  Grid(const Term& term, long first_task) : first_task(first_task) {
+  Grid(const Term& term, long task_bytes, long first_task) : first_task(first_task) {
     const long rows = std::max(term.rows, 1L),
                most = std::max(kRowMultiple, kOperandCacheBytes / term.stride);
     block_rows = round_up(ceil_div(rows, ceil_div(rows, most)), kRowMultiple);
     // At least two panels, or threads would write to the same cache lines.
-    run_length = std::max(rows > kRowMultiple ? 2L : 1L, kTaskBytes / term.matrix->panels().panel_bytes);
+    run_length = std::max(rows > kRowMultiple ? 2L : 1L, task_bytes / term.matrix->panels().panel_bytes);
     runs = ceil_div(term.matrix->panel_count(), run_length);
     tasks = ceil_div(term.rows, block_rows) * runs;
   }
@@ -63,8 +64,12 @@ Term Input::times(const Matrix& matrix) {
 void multiply(Pool& pool, std::span<const Product> products) {
   std::vector<Grid> grids;
   grids.reserve(products.size());
-  long tasks = 0;
-  for (const Product& product : products) tasks += grids.emplace_back(product.term, tasks).tasks;
+  long bytes = 0, tasks = 0;
+  for (const Product& product : products) bytes += product.term.matrix->bytes();
+  // Memory streams fastest in long runs, but the last task of a job keeps the other threads waiting.
+  const long task_bytes =
+      std::clamp(bytes / (pool.size() * kTasksPerThread), kLeastTaskBytes, kMostTaskBytes);
+  for (const Product& product : products) tasks += grids.emplace_back(product.term, task_bytes, tasks).tasks;
   pool.run(tasks, [&](long task, Scratch& scratch) {
     const long index = std::ranges::upper_bound(grids, task, {}, &Grid::first_task) - grids.begin() - 1;
     compute(products[index], grids[index], task - grids[index].first_task, scratch);
