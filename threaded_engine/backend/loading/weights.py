@@ -14,6 +14,7 @@ from ...kernels import packing
 from ...kernels.fusion import family
 from ...kernels.layers import PackedExperts, PackedLinear
 from ..streams import clear_cache
+from .bits import bits_for
 
 # In bytes and not in time, so that every rank cuts the same slices.
 _SLICE_BYTES = 16 << 20
@@ -94,17 +95,10 @@ def _plan(model: nn.Module, language_model: nn.Module, bits: int) -> list[tuple[
             shareable = kind in ("Linear", "Embedding") and "bias" not in module
             group = id(module.weight) if shareable else path
             groups[group].append((container, key, path))
-            widths[group] = _width(language_model, module, path, bits) if id(module) in language_parts else 0
+            widths[group] = (
+                bits_for(language_model, module, path, bits) if id(module) in language_parts else 0
+            )
     return [(places, widths[group]) for group, places in groups.items()]
-
-
-def _width(language_model: nn.Module, module: nn.Module, path: str, bits: int) -> int:
-    if not bits or "scales" in module or module.weight.shape[-1] % 32 or not hasattr(module, "to_quantized"):
-        return 0
-    # Some models keep their routers wider.
-    predicate = getattr(language_model, "quant_predicate", None)
-    verdict = predicate(path, module) if predicate else True
-    return 8 if isinstance(verdict, dict) and verdict.get("bits", bits) > 4 else bits if verdict else 0
 
 
 def _walk(container: Any, path: str, kind: type) -> Iterator[Place]:
