@@ -9,10 +9,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from peer_source import CACHE
 
 Generate = Callable[[list[list[int]], int], None]
 THREADS = len(os.sched_getaffinity(0))
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "threaded-engine-race"
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def engine(model: str, weights: str) -> Iterator[Generate]:
                     "model": model,
                     "max_num_sequence": 8,
                     "num_threads": THREADS,
-                    "quantization": None if weights == "bf16" else weights,
+                    "quantization": weights if weights in ("q8", "q4") else None,
                     "prefix_cache_mode": "disable",
                     "speculative_mode": "disable",
                 }
@@ -69,7 +71,7 @@ def stock_mlx_lm(model: str, weights: str) -> Iterator[Generate]:
     from mlx_lm.models.cache import make_prompt_cache
 
     network, _ = load(model)
-    if weights != "bf16":
+    if weights in ("q8", "q4"):
         nn.quantize(network, group_size=64, bits=int(weights[1]))
     mx.eval(network.parameters())
 
@@ -87,7 +89,8 @@ def stock_mlx_lm(model: str, weights: str) -> Iterator[Generate]:
 
 
 @contextmanager
-def llama_cpp_native(model: str, weights: str) -> Iterator[Generate]:
+def llama_cpp_context(model: str, weights: str) -> Iterator[tuple[Any, Callable[..., None]]]:
+    """The context, and a pass over rows of (sequence, position, token, whether it wants logits)."""
     import llama_cpp as lc
 
     quiet = lc.llama_log_callback(lambda level, text, data: None)
@@ -109,6 +112,18 @@ def llama_cpp_native(model: str, weights: str) -> Iterator[Generate]:
             raise RuntimeError("llama_decode failed")
         lc.llama_synchronize(context)
 
+    try:
+        yield context, forward
+    finally:
+        lc.llama_free(context)
+        lc.llama_model_free(network)
+        lc.llama_log_set(lc.llama_log_callback(), None)
+
+
+@contextmanager
+def llama_cpp_native(model: str, weights: str) -> Iterator[Generate]:
+    import llama_cpp as lc
+
     def generate(prompts: list[list[int]], new_tokens: int) -> None:
         lc.llama_memory_clear(lc.llama_get_memory(context), False)
         forward(
@@ -121,11 +136,8 @@ def llama_cpp_native(model: str, weights: str) -> Iterator[Generate]:
         for step in range(new_tokens - 1):
             forward([(s, len(prompt) + step, prompt[0], True) for s, prompt in enumerate(prompts)])
 
-    try:
+    with llama_cpp_context(model, weights) as (context, forward):
         yield generate
-    finally:
-        lc.llama_free(context)
-        lc.llama_log_set(lc.llama_log_callback(), None)
 
 
 def gguf_file(model: str, weights: str) -> Path:
@@ -133,19 +145,28 @@ def gguf_file(model: str, weights: str) -> Path:
     import llama_cpp as lc
 
     CACHE.mkdir(parents=True, exist_ok=True)
+    converted = Path(f"{model}.gguf")  # shapes.py leaves one beside its folder
+    if weights == "stored":
+        return converted
     target = CACHE / f"{Path(model).name}-{weights}.gguf"
     if not target.exists():
-        full, partial = target.with_suffix(".f32"), target.with_suffix(".partial")
-        write_float_gguf(model, full)
+        full, partial = (
+            converted if converted.exists() else target.with_suffix(".f32"),
+            target.with_suffix(".partial"),
+        )
+        if full != converted:
+            write_float_gguf(model, full)
         settings = lc.llama_model_quantize_default_params()
         settings.ftype = {
             "bf16": lc.LLAMA_FTYPE_MOSTLY_BF16,
             "q8": lc.LLAMA_FTYPE_MOSTLY_Q8_0,
             "q4": lc.LLAMA_FTYPE_MOSTLY_Q4_0,
+            "q4_k_m": lc.LLAMA_FTYPE_MOSTLY_Q4_K_M,
         }[weights]
         if lc.llama_model_quantize(bytes(full), bytes(partial), ctypes.byref(settings)):
             raise RuntimeError("llama_model_quantize failed")
-        full.unlink()
+        if full != converted:
+            full.unlink()
         partial.rename(target)
     return target
 

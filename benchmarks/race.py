@@ -1,10 +1,11 @@
 """Race the engine against a peer on the same weights, threads and work, in one run.
 
-    python race.py [--model ID] [--weights bf16 q8 q4] [--peer llama.cpp|mlx-lm]
+    python race.py [--model ID|FOLDER] [--weights bf16 q8 q4 stored] [--peer llama.cpp|mlx-lm]
 
 Needs the project installed, and for llama.cpp `pip install gguf llama-cpp-python`. That
 compiles llama.cpp for this CPU, in about five minutes. Do not use conda-forge's build as
 the peer: it decodes several times slower.
+A FOLDER is one that shapes.py --gguf prints; `stored` races it as written, such as gpt-oss in mxfp4.
 
 The engine is timed through its public API, sampling and streaming included. The peer is
 timed on bare forward passes, which favours it. Rounds alternate, each contender in a fresh
@@ -56,7 +57,7 @@ def in_fresh_process(contender: str, model: str, weights: str, names: list[str])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--weights", nargs="+", default=["bf16"], choices=["bf16", "q8", "q4"])
+    parser.add_argument("--weights", nargs="+", default=["bf16"], choices=["bf16", "q8", "q4", "stored"])
     parser.add_argument("--peer", default="llama.cpp", choices=["llama.cpp", "mlx-lm"])
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
@@ -74,7 +75,7 @@ def main() -> None:
             ours, theirs = (min(r[name] for r in results) for results in rounds.values())
             ratios[f"{weights} {name}"] = round(theirs / ours, 2)
             print(
-                f"{weights:5}{name:9} engine {tokens / ours:7.1f} tok/s   "
+                f"{weights:7}{name:9} engine {tokens / ours:7.1f} tok/s   "
                 f"{args.peer} {tokens / theirs:7.1f} tok/s   x{theirs / ours:.2f}",
                 flush=True,
             )
