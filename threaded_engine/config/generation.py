@@ -1,16 +1,17 @@
 """How one request generates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Self
 
 import orjson
 
 from ..errors import RequestError
-from . import rules
+from . import limits, rules
 from .rules import FLAG, TEXT, InvalidValue, Rule, integer, list_of, number, setting
 
 _TOKEN_ID = integer(0, 2**31 - 1)
+_TEXTS = list_of(TEXT)
 _BIAS = number(-100, 100)
 
 
@@ -25,6 +26,15 @@ def _check_logit_bias(value: Any) -> dict[int, float]:
         except InvalidValue as error:
             raise InvalidValue(f"has an entry for token {str(token)[:30]} that {error}") from None
     return checked
+
+
+def _check_stop_strs(value: Any) -> list[str]:
+    if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limits.STOP_STRINGS.most:
+        raise InvalidValue(limits.STOP_STRINGS.complaint(len(value)))
+    stops = _TEXTS.check(value)
+    if (longest := max(map(len, stops), default=0)) > limits.STOP_STRING.most:
+        raise InvalidValue(limits.STOP_STRING.complaint(longest))
+    return stops
 
 
 def _check_response_format(value: Any) -> dict[str, Any]:
@@ -63,7 +73,7 @@ class GenerationConfig:
     )
     seed: int | None = setting(integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
     max_tokens: int | None = setting(integer(0), "The most tokens per choice; 0 only scores the prompt.")
-    stop_strs: list[str] | None = setting(list_of(TEXT), "Text that ends a choice.")
+    stop_strs: list[str] | None = setting(Rule(_check_stop_strs, _TEXTS.schema), "Text that ends a choice.")
     stop_token_ids: list[int] | None = setting(list_of(_TOKEN_ID), "Tokens that end a choice.")
     ignore_eos: bool | None = setting(FLAG, "Treat the model's end tokens as ordinary ones.")
     response_format: dict[str, Any] | None = setting(

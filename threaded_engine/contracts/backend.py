@@ -168,6 +168,7 @@ class ToolFormat(NamedTuple):
     start: str
     end: str
     parse: Callable[[str, Any], Any]
+    name: str  # mlx-lm's
 
 
 class ImageProcessor(Protocol):

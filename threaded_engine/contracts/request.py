@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ..config import limits
 from ..config.generation import GenerationConfig
 from ..errors import RequestError
 
@@ -74,6 +75,8 @@ class ChatData:
     parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
+        for items, limit in ((self.messages, limits.MESSAGES), (self.tools, limits.TOOLS)):
+            limit.check(len(items) if isinstance(items, list | tuple) else 0, "the chat")
         if not _is_list_of(self.messages, Mapping) or not self.messages:
             raise RequestError('messages must be a list of at least one {"role": ..., "content": ...}')
         if self.tools is not None and not _is_list_of(self.tools, Mapping):
@@ -99,6 +102,7 @@ class Request:
     def __post_init__(self) -> None:
         if not isinstance(self.request_id, str) or not self.request_id:
             raise RequestError(f"request_id must be a string that is not empty, not {self.request_id!r}")
+        limits.PARTS.check(len(self.inputs) if isinstance(self.inputs, list | tuple) else 0, "inputs")
         if not _is_list_of(self.inputs, Data):
             raise RequestError(
                 "inputs must be a list of TextData, TokenData and ImageData, or of one ChatData"

@@ -30,7 +30,7 @@ def fill_in(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[int], 
     for layout in _LAYOUTS:
         markers = {piece: find(piece) for piece in layout if piece not in texts}
         if None not in markers.values():
-            ids = tokenizer.encode("", starts_prompt=True)
+            ids = list(tokenizer.encode("", starts_prompt=True))
             for piece in layout:
                 ids += (
                     [markers[piece]]

@@ -14,7 +14,7 @@ from ..contracts.backend import Backend, Bias, Checkpoint, ImageProcessor, Sampl
 from ..contracts.request import Request
 from ..errors import ConfigError, RequestError
 from .constraint import CompiledConstraints
-from .grammar import GrammarCompiler
+from .grammars.compiler import GrammarCompiler
 from .prompts import PromptBuilder
 from .reply import ReplyFormat
 from .tokenizer import Tokenizer
@@ -106,9 +106,11 @@ class Frontend:
         prompt, form = self._prompts.build(request.inputs, settings.max_single_sequence_length)
         if not prompt.token_ids:
             raise RequestError("the prompt is empty")
-        if asked.thinking_budget is not None and not form.think_markers:
+        if asked.thinking_budget is not None and not form.chat:
             raise RequestError("thinking_budget applies to a chat; send messages, not a raw prompt")
-        form = dataclasses.replace(form, stop_strs=generation.stop_strs)
+        form = dataclasses.replace(
+            form, stop_strs=generation.stop_strs, json_text=generation.response_format["type"] != "text"
+        )
         end_tokens = (
             frozenset() if generation.ignore_eos else self.checkpoint.eos_token_ids | form.end_token_ids
         )
@@ -145,25 +147,26 @@ class Frontend:
                 )
 
     def _constraints(self, generation: GenerationConfig, form: ReplyFormat) -> CompiledConstraints | None:
-        response = self._grammars.for_response(generation.response_format or {"type": "text"})
-        call = (
-            self._grammars.for_call(form.toolset.callable) if form.toolset and form.toolset.enforced else None
-        )
-        budget = generation.thinking_budget if form.think_markers else None
-        if not response and not call and budget is None:
+        response = self._grammars.for_response(generation.response_format or {"type": "text"}, form.chat)
+        if form.chat is None:
+            return CompiledConstraints([response]) if response else None
+        chat_format, turn = form.chat
+        answers, calls = [response] if response else [], None
+        if (toolset := turn.toolset) and toolset.required:
+            answers = [self._grammars.for_calls(chat_format, toolset, whole_answer=True)]
+        elif toolset and response:
+            answers.append(self._grammars.for_calls(chat_format, toolset, whole_answer=True))
+        elif toolset and toolset.strict:
+            calls = self._grammars.for_calls(chat_format, toolset, whole_answer=False)
+        if not answers and not calls and generation.thinking_budget is None:
             return None
-        encode = self._tokenizer.encode_marker
-        think_start, think_end = form.think_markers or ("", "")
+        think_start, think_end = turn.think_markers
         return CompiledConstraints(
-            tokenizer=self._tokenizer,
-            response=response,
-            call=call,
-            call_required=bool(form.toolset and form.toolset.required),
-            call_start=encode(form.tool_format.start) if form.tool_format else [],
-            call_end=encode(form.tool_format.end) if form.tool_format else [],
-            think_start=encode(think_start) if self._prompts.thinks else [],
-            think_end=encode(think_end),
-            thinking_budget=budget,
+            answers=answers,
+            think_start=self._grammars.for_marker(think_start) if answers and turn.thinks else None,
+            calls=calls,
+            think_end=self._tokenizer.encode_marker(think_end),
+            thinking_budget=generation.thinking_budget,
         )
 
 

@@ -2,10 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from ..config import limits
 from ..contracts.backend import (
     Checkpoint,
     ImageProcessor,
@@ -16,22 +15,17 @@ from ..contracts.backend import (
 )
 from ..contracts.request import ChatData, Data, ImageData, TextData, TokenData
 from ..errors import RequestError
+from .chat.conversation import join_parts
+from .chat.messages import Message, check_length, read_messages
+from .chat.template import ChatTemplate
 from .fill_in import fill_in
+from .formats import THINK_MARKERS, Turn, find_format
 from .images import decode_image
-from .messages import read_messages, with_tools_as_text
 from .reply import ReplyFormat
-from .template import ChatTemplate
 from .tokenizer import Tokenizer
-from .tools import JSON_FORMAT, describe_tools, read_toolset
+from .tools import read_toolset
 
-_THINK_MARKERS = [
-    ("<think>", "</think>"),
-    ("<longcat_think>", "</longcat_think>"),
-    ("<|think:start|>", "<|think:end|>"),
-    ("<|channel>thought", "<channel|>"),
-    ("[THINK]", "[/THINK]"),
-]
-_QUICK_CHARACTERS = 200_000  # text up to this long is counted exactly, even if it cannot fit
+_COUNTED_EXCESS = 200_000  # a prompt that is over the context by more tokens is not counted to its end
 
 
 def too_long(length: int | str, context: int) -> RequestError:
@@ -39,16 +33,6 @@ def too_long(length: int | str, context: int) -> RequestError:
         f"the prompt has {length} tokens, but the context is {context} tokens, answer included; shorten it",
         code="context_length_exceeded",
     )
-
-
-@dataclass(frozen=True)
-class _Dialect:
-    """One chat template, and what follows from it."""
-
-    template: ChatTemplate
-    disguise: Callable[[str], str]
-    placeholder: str | None
-    tool_format: ToolFormat | None  # None if the template knows no tools
 
 
 class PromptBuilder:
@@ -63,29 +47,32 @@ class PromptBuilder:
         processor: ImageProcessor | None,
     ) -> None:
         self._checkpoint, self._tokenizer, self._processor = checkpoint, tokenizer, processor
-        self._dialects = {}
+        self._templates, self._disguises = {}, {}
         for name, source in templates.items():
             known = processor.placeholders if processor else ()
             placeholder = next((text for text in known if text in source), known[0] if known else None)
-            template = ChatTemplate(source, tokenizer.special_tokens, placeholder)
-            template.check_syntax()
-            tool_format = find_tool_format(source) if re.search(r"\btools\b", source) else None
-            self._dialects[name] = _Dialect(template, tokenizer.disguiser(source), placeholder, tool_format)
-        known_markers = [
-            markers
-            for markers in _THINK_MARKERS
-            if tokenizer.backend.token_to_id(markers[1]) is not None
-            or any(marker in source for source in templates.values() for marker in markers)
-        ]
-        self.thinks = bool(known_markers)
-        self._think_markers = (known_markers or _THINK_MARKERS)[0]
+            lent = find_tool_format(source) if re.search(r"\btools\b", source) else None
+            chat_format = find_format(source, lent)
+            self._templates[name] = ChatTemplate(source, tokenizer.special_tokens, placeholder, chat_format)
+            self._disguises[name] = tokenizer.disguiser(source)
+        self._think_markers = next(
+            (
+                markers
+                for markers in THINK_MARKERS
+                if tokenizer.backend.token_to_id(markers[1]) is not None
+                or any(marker in source for source in templates.values() for marker in markers)
+            ),
+            None,
+        )
 
     def build(self, inputs: Sequence[Data], context: int | None) -> tuple[TokenizedPrompt, ReplyFormat]:
         """With a `context`, a prompt that leaves no room in it is refused."""
+        check_length(
+            sum(len(item.text) + len(item.suffix or "") for item in inputs if isinstance(item, TextData))
+        )
         if isinstance(inputs[0], ChatData):
             ids, images, form = self._chat(inputs[0], context)
         elif isinstance(inputs[0], TextData) and inputs[0].suffix:
-            self._refuse_if_hopeless(inputs[0].text + inputs[0].suffix, context)
             ids, ends = fill_in(self._tokenizer, inputs[0].text, inputs[0].suffix)
             images, form = [], ReplyFormat(end_token_ids=ends)
         else:
@@ -109,45 +96,40 @@ class PromptBuilder:
             elif text := "".join(
                 item.text if isinstance(item, TextData) else next(image_texts) for item in run
             ):
-                self._refuse_if_hopeless(text, context)
-                ids += self._tokenizer.encode(text, starts_prompt=not ids)
+                ids += _within_reach(self._tokenizer.encode(text, starts_prompt=not ids), context)
         return ids, images
 
     def _chat(
         self, chat: ChatData, context: int | None
     ) -> tuple[list[int], list[ProcessedImage], ReplyFormat]:
-        toolset = read_toolset(chat.tools, chat.tool_choice)
-        dialect = (toolset and self._dialects.get("tool_use")) or self._dialects.get("default")
-        if dialect is None:
+        toolset = read_toolset(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        name = "tool_use" if toolset and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise RequestError(
                 f"{self._checkpoint.name} has no chat template; send raw text, or set chat_template"
             )
-        messages = read_messages(chat.messages, dialect.disguise)
-        tools: list[dict[str, Any]] | None = toolset.tools if toolset else None
-        if dialect.tool_format is None:
-            messages, tools = with_tools_as_text(messages, describe_tools(tools) if tools else None), None
+        template, options = self._templates[name], chat.template_kwargs or {}
+        messages = read_messages(chat.messages, self._disguises[name], template.keys)
         parts = [part for message in messages for part in message.parts]
         images = self._process([part for part in parts if isinstance(part, ImageData)], context)
-        text = dialect.template.render(messages, tools, chat.template_kwargs or {})
+        text = template.render(messages, toolset.tools if toolset else None, options)
         if images:
-            text = _put_images(text, str(dialect.placeholder), images)
-        self._refuse_if_hopeless(text, context)
-        form = ReplyFormat(
-            think_markers=self._think_markers,
-            starts_thinking=text.rstrip().endswith(self._think_markers[0]),
-            toolset=toolset,
-            tool_format=(dialect.tool_format or JSON_FORMAT) if toolset else None,
+            text = _put_images(text, str(template.placeholder), images)
+        check_length(len(text))
+        known = template.chat_format.think_markers or self._think_markers
+        markers = known or THINK_MARKERS[0]
+        continued = messages[-1] if options.get("continue_final_message") else None
+        turn = Turn(
+            markers, bool(known), _ends_in_thought(text, markers, continued), bool(continued), toolset
         )
-        return self._tokenizer.encode_disguised(text), images, form
-
-    def _refuse_if_hopeless(self, text: str, context: int | None) -> None:
-        """Tokenising megabytes takes seconds, and their length alone can settle it."""
-        if context is not None and len(text) > _QUICK_CHARACTERS:
-            least = len(text) // self._tokenizer.longest_token
-            if least >= context:
-                raise too_long(f"{len(text)} characters, so at least {least}", context)
+        form = ReplyFormat(
+            chat=(template.chat_format, turn),
+            drops_first_space=self._tokenizer.drops_first_space and not continued,
+        )
+        return _within_reach(self._tokenizer.encode_disguised(text), context), images, form
 
     def _process(self, sources: list[ImageData], context: int | None) -> list[ProcessedImage]:
+        limits.IMAGES.check(len(sources), "the prompt")
         images: list[ProcessedImage] = []
         for source in sources:
             if self._processor is None:
@@ -170,6 +152,27 @@ class PromptBuilder:
             ImageSpan(positions[end - image.token_count], positions[end - 1] + 1, image)
             for image, end in zip(images, ends, strict=True)
         )
+
+
+def _within_reach(tokens: Iterable[int], context: int | None) -> list[int]:
+    """Tokenising megabytes takes seconds, and their beginning can settle it."""
+    most = None if context is None else context + _COUNTED_EXCESS
+    ids = list(itertools.islice(tokens, most))
+    if context is not None and len(ids) == most:
+        raise too_long(f"at least {most}", context)
+    return ids
+
+
+def _ends_in_thought(prompt: str, markers: tuple[str, str], continued: Message | None) -> bool:
+    """A marker counts only at the prompt's very end, or in the message that is continued."""
+    _, opened, thought = prompt.rpartition(markers[0])
+    if not opened or markers[1] in thought:
+        return False
+    said = [""]
+    if continued:
+        said.append(join_parts([part for part in continued.parts if isinstance(part, str)]))
+        said += map(str, continued.extra.values())
+    return any(text.rstrip().endswith(thought.strip()) for text in said)
 
 
 def _put_images(text: str, placeholder: str, images: list[ProcessedImage]) -> str:

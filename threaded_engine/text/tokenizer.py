@@ -1,15 +1,19 @@
 """Text to tokens and tokens to bytes, on the tokenizers library."""
 
+import itertools
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from ..errors import RequestError
+from .scanning import Markers
+from .windows import WINDOW, placed_tokens
 
 # Noncharacters: Unicode sets them aside for a program's own use, so real text has none.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -38,26 +42,37 @@ class Tokenizer:
         self.special_tokens: dict[str, Any] = dict(pretrained.special_tokens_map)
         self._bos_id: int | None = pretrained.bos_token_id
         self._added = self.backend.get_added_tokens_decoder()
-        self._bytes = {token: added.content.encode() for token, added in self._added.items()}
+        self._bytes: dict[int, bytes] = {}
         self._decoder = (
             json.dumps(json.loads(self.backend.decoder.__getstate__())) if self.backend.decoder else ""
         )
 
     @cached_property
-    def longest_token(self) -> int:
-        """In characters: no text is shorter in tokens than its length divided by this."""
-        return max(map(len, self.backend.get_vocab()))
-
-    def encode(self, text: str, *, starts_prompt: bool = False) -> list[int]:
-        """At the start of a prompt, BOS is added if the tokenizer does so and the text has none."""
-        _require_unicode(text)
-        ids = self.backend.encode_batch_fast([text], add_special_tokens=starts_prompt)[0].ids
-        doubled = starts_prompt and ids[:2] == [self._bos_id] * 2 and self._adds_bos
-        return ids[1:] if doubled else ids
+    def special_texts(self) -> dict[int, str]:
+        return {token: added.content for token, added in self._added.items() if added.special}
 
     @cached_property
-    def _adds_bos(self) -> bool:
-        return self.backend.encode("").ids[:1] == [self._bos_id]
+    def drops_first_space(self) -> bool:
+        """Whether, as SentencePiece has it, a space at the very start only marks the start of a word."""
+        ids = self.encode_plain(" a")
+        return b"".join(map(self.token_bytes, ids)) == b" a" and self.backend.decode(ids) == "a"
+
+    def encode(self, text: str, *, starts_prompt: bool = False) -> Iterator[int]:
+        """At the start of a prompt, BOS is added if the tokenizer does so and the text has none.
+        A long text is encoded only as far as it is read."""
+        ids = _encode(self.backend, text)
+        if not starts_prompt:
+            return ids
+        before, after = self._frame
+        first = list(itertools.islice(ids, 1))
+        return itertools.chain([] if before == first == [self._bos_id] else before, first, ids, after)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before a text, and after it."""
+        encoding = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
     def disguiser(self, template: str) -> Callable[[str], str]:
         """A function that hides control tokens in untrusted text, until `encode_disguised`."""
@@ -76,39 +91,46 @@ class Tokenizer:
 
         return disguise
 
-    def encode_disguised(self, text: str) -> list[int]:
+    def encode_disguised(self, text: str) -> Iterator[int]:
         """Encode a rendered chat, with whatever was disguised as plain text."""
         if _OPEN not in text:
-            return self.encode(text)
+            yield from self.encode(text)
+            return
         _require_unicode(text)
-        encoding = self.backend.encode_batch([text], add_special_tokens=False)[0]
-        ids: list[int] = []
-        stretch: list[int] = []  # the tokens since the last added token
-        position = 0
-        for token, (start, end) in [*zip(encoding.ids, encoding.offsets, strict=True), (-1, (len(text), 0))]:
+        position = 0  # just after the last added token
+        stretch = array("i")  # the tokens since then
+        for token, start, end in itertools.chain(placed_tokens(self.backend, text), [(-1, len(text), 0)]):
             # A tokenizer's unknown token is an added one, but stands for other text.
             if token >= 0 and not (token in self._added and self._added[token].content in text[start:end]):
                 stretch.append(token)
                 continue
             between = text[position:start]
-            ids += self.encode_plain(_reveal(between), first=position == 0) if _OPEN in between else stretch
-            ids.append(token)
-            stretch, position = [], end
-        return ids[:-1]
+            yield from (
+                self.encode_plain(_reveal(between), first=position == 0) if _OPEN in between else stretch
+            )
+            if token >= 0:
+                yield token
+            stretch, position = array("i"), end
 
     def encode_plain(self, text: str, *, first: bool = False) -> list[int]:
         """No added token is recognised. SentencePiece adds its space only to the `first` text."""
-        _require_unicode(text)
-        ids = self._plain.encode_batch_fast([text if first else _LEAD + text])[0].ids
+        ids = list(_encode(self._plain, text if first else _LEAD + text))
         return ids if first else ids[1:]
 
     def encode_marker(self, marker: str) -> list[int]:
         """The tokens that a model would write for markup in the middle of its output."""
+        by_text, markers = self._added_by_text
         ids: list[int] = []
-        by_text = {added.content: token for token, added in self._added.items() if added.content in marker}
-        for piece in filter(None, re.split(f"({_any_of([*by_text, _OPEN]).pattern})", marker)):
-            ids += [by_text[piece]] if piece in by_text else self.encode_plain(piece)
+        while marker:
+            at, added = markers.find(marker)
+            ids += [*self.encode_plain(marker[:at]), by_text[added]] if added else self.encode_plain(marker)
+            marker = marker[at + len(added) :] if added else ""
         return ids
+
+    @cached_property
+    def _added_by_text(self) -> tuple[dict[str, int], Markers]:
+        by_text = {added.content: token for token, added in self._added.items() if added.content}
+        return by_text, Markers(*by_text)
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
@@ -120,10 +142,13 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text. It may be part of a character."""
         if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
+            self._bytes[token] = self.spell(token)
         return self._bytes[token]
 
-    def _spell(self, token: int) -> bytes:
+    def spell(self, token: int) -> bytes:
+        """As `token_bytes`, but it remembers nothing."""
+        if token in self._added:
+            return self._added[token].content.encode()
         piece = self.backend.id_to_token(token)
         if piece is None:  # models pad their vocabulary
             return b""
@@ -135,6 +160,14 @@ class Tokenizer:
             return piece.replace("\u2581", " ").encode()
         # Any other decoder: what a second copy of the token adds to the first.
         return self.backend.decode([token, token])[len(self.backend.decode([token])) :].encode()
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> Iterator[int]:
+    _require_unicode(text)
+    if len(text) <= WINDOW:
+        return iter(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    shared: dict[int, int] = {}  # a list of ids is a quarter of the size if equal ones are one object
+    return (shared.setdefault(token, token) for token, _, _ in placed_tokens(backend, text))
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

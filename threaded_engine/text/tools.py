@@ -1,15 +1,12 @@
-"""Tool definitions, and a way to use them with a model whose template knows none."""
+"""Tool definitions, and which of them a reply may call."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..config.rules import OBJECT, InvalidValue
-from ..contracts.backend import ToolFormat
 from ..errors import RequestError
-
-JSON_FORMAT = ToolFormat("<tool_call>", "</tool_call>", lambda text, tools: json.loads(text))
 
 
 @dataclass(frozen=True)
@@ -17,14 +14,19 @@ class Toolset:
     tools: list[dict[str, Any]]  # all that the prompt shows
     callable: list[dict[str, Any]]  # the functions that may be called
     required: bool
+    parallel: bool  # whether a reply may hold more than one call
+
+    @cached_property
+    def parameters(self) -> dict[str, dict[str, Any]]:
+        """Each function's schema, by its name."""
+        return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in self.tools}
 
     @property
-    def enforced(self) -> bool:
-        """Whether a grammar holds the arguments to their schema."""
-        return self.required or any(function.get("strict") for function in self.callable)
+    def strict(self) -> bool:
+        return any(function.get("strict") for function in self.callable)
 
 
-def read_toolset(tools: Sequence[Mapping[str, Any]] | None, choice: Any) -> Toolset | None:
+def read_toolset(tools: Sequence[Mapping[str, Any]] | None, choice: Any, parallel: bool) -> Toolset | None:
     """None if no tool may be called."""
     checked = [_check_tool(tool, index) for index, tool in enumerate(tools or ())]
     functions = [tool["function"] for tool in checked]
@@ -35,7 +37,7 @@ def read_toolset(tools: Sequence[Mapping[str, Any]] | None, choice: Any) -> Tool
     if choice in (None, "auto", "required"):
         if not checked:
             raise RequestError("tool_choice 'required' needs at least one tool in tools")
-        return Toolset(checked, functions, required=choice == "required")
+        return Toolset(checked, functions, required=choice == "required", parallel=parallel)
     named = choice.get("function") if isinstance(choice, Mapping) else None
     if not isinstance(named, Mapping):
         raise RequestError(
@@ -45,7 +47,7 @@ def read_toolset(tools: Sequence[Mapping[str, Any]] | None, choice: Any) -> Tool
     chosen = [function for function in functions if function["name"] == named.get("name")]
     if not chosen:
         raise RequestError(f"tool_choice names the function {named.get('name')!r}, which is not in tools")
-    return Toolset(checked, chosen, required=True)
+    return Toolset(checked, chosen, required=True, parallel=False)
 
 
 def _check_tool(tool: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -61,14 +63,3 @@ def _check_tool(tool: Mapping[str, Any], index: int) -> dict[str, Any]:
     if not isinstance(function.get("parameters") or {}, dict):
         raise RequestError(f"tools[{index}].function.parameters must be a JSON Schema object")
     return checked
-
-
-def describe_tools(tools: list[dict[str, Any]]) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = write_call("<function name>", {"<parameter>": "<value>"})
-    return f"You can call these functions:\n{listing}\n\nTo call one, reply with:\n{example}"
-
-
-def write_call(name: str, arguments: Any) -> str:
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"{JSON_FORMAT.start}\n{call}\n{JSON_FORMAT.end}"

@@ -19,4 +19,4 @@ def tool_format(checkpoint: Checkpoint, template: str) -> ToolFormat | None:
     if name is None:
         return None
     parser = importlib.import_module(f"mlx_lm.tool_parsers.{name}")
-    return ToolFormat(parser.tool_call_start, parser.tool_call_end, parser.parse_tool_call)
+    return ToolFormat(parser.tool_call_start, parser.tool_call_end, parser.parse_tool_call, name)

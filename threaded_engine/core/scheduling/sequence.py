@@ -134,7 +134,7 @@ class Sequence(Ticket):
         self._reply.push(self.prepared.tokenizer.token_bytes(drawn.token))
         if self.constraint:
             self.constraint.advance(drawn.token)
-        if self._reply.stop_str is not None or (self.constraint and self.constraint.complete):
+        if self._reply.finished or (self.constraint and self.constraint.complete):
             self.finish("stop")
         elif not self.remaining:
             self.finish("length")

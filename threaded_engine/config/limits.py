@@ -1,0 +1,35 @@
+"""What one request may hold. Each limit is checked before the work that it bounds."""
+
+from typing import NamedTuple
+
+from ..errors import RequestError
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+
+    def complaint(self, count: int) -> str:
+        return f"has {count:,} {self.unit}, over the limit of {self.most:,}"
+
+    def check(self, count: int, subject: str) -> None:
+        if count > self.most:
+            raise RequestError(f"{subject} {self.complaint(count)}")
+
+
+MESSAGES = Limit(10_000, "messages")
+PARTS = Limit(100_000, "parts and calls")
+TOOLS = Limit(2_048, "tools")
+IMAGES = Limit(256, "images")
+TEXT = Limit(16_000_000, "characters")
+UNBROKEN_TEXT = Limit(1_048_576, "characters that the tokenizer cannot take in pieces")
+STOP_STRINGS = Limit(1_024, "strings")
+STOP_STRING = Limit(1_024, "characters in one string")
+
+# These apply to a schema that a grammar enforces.
+SCHEMA = Limit(1_000_000, "bytes")
+SCHEMA_DEPTH = Limit(256, "levels of nesting and $refs")
+PROPERTIES = Limit(5_000, "properties")
+OPTIONAL_PROPERTIES = Limit(500, "optional properties in one object")
+ALTERNATIVES = Limit(4_096, "alternatives for one value")
+GRAMMAR = Limit(4_000_000, "characters as a grammar")

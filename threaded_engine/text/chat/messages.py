@@ -1,0 +1,137 @@
+"""Puts OpenAI-shaped messages into the one form that the rest of text/ works on."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...config import limits
+from ...config.rules import OBJECT, InvalidValue
+from ...contracts.request import ImageData
+from ...errors import RequestError, suggest
+from ..images import data_url_bytes
+
+Part = str | ImageData
+
+_READ = ("role", "content", "tool_calls", "function_call", "refusal")
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PASSED_ON = ("name", "tool_call_id", *THOUGHT_KEYS)
+# What SDKs put in a message that they return, and so get back in the next turn.
+_ECHOED = (
+    *("annotations", "audio", "parsed", "cache_control", "id", "type", "status"),
+    *("provider_specific_fields", "reasoning_details", "thinking_blocks"),
+)
+
+
+@dataclass(frozen=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: list[Part]
+    calls: list[PastCall] = field(default_factory=list)
+    extra: dict[str, Any] = field(default_factory=dict)  # name, tool_call_id and so on, for the template
+
+
+def read_messages(
+    messages: Sequence[Mapping[str, Any]], disguise: Callable[[str], str], template_keys: Set[str]
+) -> list[Message]:
+    """`template_keys` are further keys that a message may have, since the template reads them."""
+    _check_size(messages)
+    read: list[Message] = []
+    unanswered: deque[str] = deque()
+    for index, given in enumerate(messages):
+        read.append(message := _read_message(given, index, disguise, template_keys))
+        if message.role != "tool":
+            unanswered = deque(call.id for call in message.calls)
+        elif unanswered:
+            message.extra.setdefault("tool_call_id", unanswered.popleft())
+    return read
+
+
+def _check_size(messages: Sequence[Mapping[str, Any]]) -> None:
+    items = characters = 0
+    for message in messages:
+        for value in message.values():
+            parts = value if isinstance(value, list | tuple) else [value]
+            items += len(parts) if parts is value else 0
+            limits.PARTS.check(items, "the chat")
+            texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
+            characters += sum(len(text) for text in texts if isinstance(text, str))
+    check_length(characters)
+
+
+def check_length(characters: int) -> None:
+    if characters > limits.TEXT.most:
+        raise RequestError(f"the prompt {limits.TEXT.complaint(characters)}", code="context_length_exceeded")
+
+
+def _read_message(
+    message: Mapping[str, Any], index: int, disguise: Callable[[str], str], template_keys: Set[str]
+) -> Message:
+    where = f"messages[{index}]"
+    role = "system" if message.get("role") == "developer" else message.get("role")
+    if role not in ("system", "user", "assistant", "tool"):
+        raise RequestError(f"{where}.role must be system, developer, user, assistant or tool, not {role!r}")
+    extra = {}
+    for key, value in message.items():
+        if key in _READ or value is None:
+            continue
+        if key in _PASSED_ON or key in template_keys:
+            extra[key] = disguise(value) if role in ("user", "tool") and isinstance(value, str) else value
+        elif key not in _ECHOED:
+            hint = (
+                "; put an image in content, as a part"
+                if "image" in str(key)
+                else suggest(key, _READ + _PASSED_ON)
+            )
+            raise RequestError(f"{where} has the unknown key {str(key)[:100]!r}{hint}")
+    content = message.get("content")
+    if not isinstance(content, str | list | tuple | None):
+        raise RequestError(f"{where}.content must be a string, a list of parts or None")
+    content = content or message.get("refusal") or []
+    items = content if isinstance(content, list | tuple) else [content]
+    parts = [_read_part(item, f"{where}.content[{at}]") for at, item in enumerate(items)]
+    if role in ("user", "tool"):
+        parts = [disguise(part) if isinstance(part, str) else part for part in parts]
+    calls = message.get("tool_calls") or (
+        [{"function": old}] if (old := message.get("function_call")) else []
+    )
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where}.tool_calls must be a list")
+    past = [_read_call(call, f"{where}.tool_calls", f"call_{index}_{at}") for at, call in enumerate(calls)]
+    return Message(role, parts, past, {key: value for key, value in extra.items() if value})
+
+
+def _read_part(part: Any, where: str) -> Part:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return ImageData(data_url_bytes(url))
+        case {"type": "image", "image": image}:
+            return ImageData(image)
+        case {"type": str(kind)} if kind not in ("text", "image_url", "image"):
+            raise RequestError(f"{where} has the type {kind!r}; only text, image_url and image are supported")
+    raise RequestError(f'{where} must be {{"type": "text", "text": ...}}, an image_url part or an image part')
+
+
+def _read_call(call: Any, where: str, default_id: str) -> PastCall:
+    """Templates expect the arguments as an object; OpenAI's history has them as JSON text."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f'each of {where} needs a "function" with a "name"')
+    given = function.get("arguments") or {}
+    try:
+        arguments = OBJECT.check(json.loads(given) if isinstance(given, str) else given)
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, InvalidValue) and not isinstance(given, str):
+            raise RequestError(f"{where}: the value of arguments for {function['name']} {error}") from None
+        arguments = {"arguments": given}  # a model wrote it so, and the chat must be able to go on
+    return PastCall(str(call.get("id") or default_id), function["name"], arguments)

@@ -1,0 +1,110 @@
+"""Renders a chat through a model's Jinja template."""
+
+import contextlib
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import jinja2
+
+from ...errors import ConfigError, RequestError, describe
+from ..formats import DEFAULT, ChatFormat
+from . import needs, repairs
+from .conversation import Conversation
+from .messages import Message
+from .repairs import Repair
+
+_RESERVED = {"messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"}
+_REFUSALS = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
+_KEY = re.compile(r"""(?:\.|\[["']|get\(["'])(\w+)""")
+
+_HISTORY_AS_TEXT = {repairs.calls_as_text, repairs.results_as_text}
+_PLAIN_TURNS = _HISTORY_AS_TEXT | {
+    *(repairs.later_systems_as_user, repairs.merge_systems, repairs.begin_with_user),
+    *(repairs.merge_users, repairs.merge_assistants),
+}
+# For what no trial foresaw, such as a schema that the template cannot print.
+_LAST_RESORTS: list[set[Repair]] = [
+    {repairs.describe_tools},
+    _PLAIN_TURNS,
+    _PLAIN_TURNS | {repairs.describe_tools, repairs.list_no_tools},
+    _PLAIN_TURNS | {repairs.describe_tools, repairs.system_in_first_turn},
+]
+
+
+class ChatTemplate:
+    """Thread-safe. `image_placeholder` is given for a vision model."""
+
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, Any],
+        image_placeholder: str | None,
+        chat_format: ChatFormat | None,
+    ) -> None:
+        self.source, self.placeholder, self._special_tokens = source, image_placeholder, special_tokens
+        self.chat_format = chat_format or DEFAULT
+        self.keys = frozenset(_KEY.findall(source))  # at least those that it reads from a message
+        self._image_text = None if re.search(r"""["']image["']""", source) else image_placeholder
+        # If calls in its own format could not be read, the model is taught the default one.
+        self._given: Set[Repair] = set() if chat_format else {repairs.describe_tools, *_HISTORY_AS_TEXT}
+        self._needs: dict[bool, Set[Repair]] = {}  # by whether there are tools
+        try:
+            self._run([])
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"chat_template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from None
+
+    def render(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, options: Mapping[str, Any]
+    ) -> str:
+        for key in _RESERVED & options.keys():
+            raise RequestError(f"template_kwargs cannot set {key!r}")
+        if bool(tools) not in self._needs:
+            learnt = needs.learn(self._try, self._given, tools=bool(tools), image_text=self.placeholder)
+            self._needs[bool(tools)] = learnt
+        needed = self._needs[bool(tools)]
+        try:
+            return self._render(messages, tools, needed, options)
+        except _REFUSALS as error:
+            for resort in _LAST_RESORTS:
+                with contextlib.suppress(*_REFUSALS):
+                    return self._render(messages, tools, needed | resort, options)
+            raise RequestError(f"the chat template refused the messages: {describe(error)}") from None
+
+    def _try(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, needed: Set[Repair]
+    ) -> str | None:
+        try:
+            return self._render(messages, tools, needed, {})
+        except _REFUSALS:
+            return None
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        needed: Set[Repair],
+        options: Mapping[str, Any],
+    ) -> str:
+        chat = Conversation(messages, tools, self.chat_format)
+        for repair in repairs.IN_ORDER:
+            chat = repair(chat) if repair in needed else chat
+        asks = {"add_generation_prompt": not options.get("continue_final_message")}
+        variables = {**self._special_tokens, **chat.variables, **asks, **options}
+        return self._run([chat.for_template(self._image_text)], tools=chat.tools, **variables)[0]
+
+    def _run(self, conversations: list[list[dict[str, Any]]], **variables: Any) -> list[str]:
+        # Imported late: it takes a second, which belongs to a load and not to create().
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        return render_jinja_template(conversations, chat_template=self.source, **variables)[0]

@@ -1,0 +1,112 @@
+"""What a chat format is, and the course that a reply takes in most: thinking, then text and calls."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ..grammars.rules import BREAK, Function, Rules
+from ..scanning import Malformed, Markers, Reader, Reading
+from ..tools import Toolset
+from ..transcript import Phase, Transcript
+
+Call: TypeAlias = tuple[str, Mapping[str, Any]]  # a name and its arguments
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a chat's prompt says about the reply to it."""
+
+    think_markers: tuple[str, str]
+    thinks: bool = False  # the model is known to use them
+    starts_thinking: bool = False  # the prompt has opened the thinking
+    continued: bool = False  # the prompt ends inside the assistant's message
+    toolset: Toolset | None = None
+
+
+class ChatFormat(ABC):
+    """How a family of models marks thinking, text and calls. It holds no state."""
+
+    opener: str  # of a section, which is one call or a list of them
+    closer = ""
+    repeats = True  # whether one section may follow another
+    think_markers: tuple[str, str] | None = None  # if the format settles them
+    text_markers: tuple[str, str] | None = None  # what may enclose the text after the thinking
+
+    @abstractmethod
+    def read_calls(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        """Reads a section from after its opener, as far as the last call's end. May raise Malformed."""
+
+    @abstractmethod
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        """One section, with its opener and closer. `several` says whether a list may hold more than one."""
+
+    def write(self, calls: Sequence[Call]) -> str:
+        """Calls as the model writes them, for a template that does not."""
+        return "\n".join(f"{self.opener}\n{write_json(*call)}\n{self.closer}" for call in calls)
+
+    def answer_lead(self, turn: Turn) -> str:
+        """The grammar of what goes before a text. A line break must not commit the model to a call."""
+        return BREAK if turn.thinks or turn.toolset else ""
+
+    def read(self, reader: Reader, out: Transcript, turn: Turn, json_text: bool) -> Reading[None]:
+        """With `json_text` a grammar holds the text, so nothing within it is markup."""
+        think_start, think_end = turn.think_markers
+        space, ends = "", [self.opener] if turn.toolset else []
+        if not turn.starts_thinking:
+            space = yield from reader.space()
+        if turn.starts_thinking or (yield from reader.take(think_start)):
+            out.phase = Phase.THINKING
+            if not (turn.starts_thinking and turn.continued):
+                yield from reader.space()
+            yield from reader.through(Markers(think_end), out.think)
+            out.phase, space = Phase.TEXT, ""
+            yield from reader.space()
+            if self.text_markers and (yield from reader.take(self.text_markers[0])):
+                ends.append(self.text_markers[1])
+        out.phase = Phase.TEXT
+        opener = (yield from self.first_opener(reader, turn.toolset)) if turn.toolset else None
+        if opener is None:
+            out.write(space)
+        markers = Markers() if json_text and opener is None else Markers(*ends)
+        while opener is not None or (opener := (yield from reader.through(markers, out.write))):
+            if turn.toolset and opener in (self.opener, ""):
+                yield from self._read_section(reader, out, turn.toolset, opener)
+            opener = None
+
+    def first_opener(self, reader: Reader, toolset: Toolset) -> Reading[str | None]:
+        """Takes the opener with which the answer begins, if any. It is empty if the call has none."""
+        return reader.take(self.opener)
+
+    def _read_section(self, reader: Reader, out: Transcript, toolset: Toolset, opener: str) -> Reading[None]:
+        out.open_section()
+        reader.record(opener)
+        calls = len(out.tool_calls)
+        try:
+            yield from self.read_calls(reader, out, toolset)
+        except Malformed:
+            out.drop_call()
+            if not reader.cut_short:  # no call after all, so it is text
+                out.write(reader.recorded())
+        else:
+            yield from reader.space()
+            if (
+                self.closer
+                and not (yield from reader.take(self.closer))
+                and self.closer.startswith(reader.unread)
+            ):
+                reader.skip(len(self.closer))  # as much of it as there was time for
+        out.phase = Phase.TEXT
+        if len(out.tool_calls) > calls:
+            yield from reader.space()
+
+
+def end_call(reader: Reader, out: Transcript) -> None:
+    """What is left of a section after this is all that can still turn out to be text."""
+    out.end_call()
+    reader.record()
+
+
+def write_json(name: str, arguments: Mapping[str, Any], key: str = "arguments") -> str:
+    return json.dumps({"name": name, key: arguments}, ensure_ascii=False)

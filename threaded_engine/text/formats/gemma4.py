@@ -1,0 +1,64 @@
+"""Gemma 4: `<|tool_call>call:name{key:<|"|>text<|"|>,other:5}<tool_call|>`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..grammars.notation import ANY_TEXT, Notation
+from ..grammars.rules import Function, Rules, either, text
+from ..scanning import Markers, Reader, Reading
+from ..tools import Toolset
+from ..transcript import Transcript
+from .base import Call, ChatFormat
+from .json_calls import read_json_calls, read_named_call
+from .literals import GEMMA_QUOTE
+
+_NAME_END = Markers("{")
+
+
+class _Notation(Notation):
+    comma, colon = '","', '":"'
+
+    def string(self, content: str | None) -> str:
+        quote = text(GEMMA_QUOTE)
+        if content is None:
+            return f"{quote} {self.rules.shortest(f'{ANY_TEXT} {quote}')}"
+        return f"{quote} {self.rules.terminal(f'{self.without(GEMMA_QUOTE, content)} {quote}')}"
+
+    def key(self, content: str) -> str:
+        return content
+
+    def order(self, names: list[str]) -> list[str]:
+        return sorted(names, key=str.lower)  # as its template declares and writes them
+
+
+class Gemma4(ChatFormat):
+    opener, closer = "<|tool_call>", "<tool_call|>"
+
+    def read_calls(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        yield from reader.space()
+        if not (yield from reader.peek("call:")):
+            yield from read_json_calls(reader, out)
+        while (yield from reader.take("call:")):
+            yield from read_named_call(reader, out, (yield from reader.name(_NAME_END)))
+            yield from reader.space()
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        calls = []
+        for name, schema in functions:
+            notation = _Notation(rules, schema)
+            calls.append(f"{text(name + '{')} {notation.arguments(notation.member, notation.comma)}")
+        return f"{text(self.opener + 'call:')} {either(calls)} {text('}' + self.closer)}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "".join(
+            f"{self.opener}call:{name}{_write(arguments)}{self.closer}" for name, arguments in calls
+        )
+
+
+def _write(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_write(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_write, value))}]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else json.dumps(value)

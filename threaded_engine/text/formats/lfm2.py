@@ -1,0 +1,91 @@
+"""LFM2: calls in Python, as `<|tool_call_start|>[name(key="text", other=5), ...]<|tool_call_end|>`."""
+
+import json
+from collections.abc import Sequence
+
+import regex
+
+from ..grammars.notation import Notation
+from ..grammars.rules import Function, Rules, either, text
+from ..grammars.schemas import Node
+from ..grammars.shapes import Shape
+from ..scanning import Malformed, Markers, Reader, Reading
+from ..tools import Toolset
+from ..transcript import Transcript
+from .base import Call, ChatFormat, end_call
+from .json_calls import listed, read_json_calls
+from .literals import has_item, quoted, read_value
+
+_NAME_END, _KEY_END = Markers("("), Markers("=")
+_JSON = regex.compile(r"\[?\s{0,16}\{")
+# Its templates escape nothing, so a quote ends an argument only before the next one, or the call's end.
+_AFTER_ARGUMENT = regex.compile(
+    r"""\s{0,16}(?:,\s{0,16}[^=,()'"\n]{1,256}=|(?:,\s{0,16})?\)\s{0,16}(?:<\||\]\s{0,16}<\||,\s{0,16}[^,()'"\n]{1,256}\())"""
+)
+
+
+class _Notation(Notation):
+    def string(self, content: str | None) -> str:
+        inside = [
+            f"/([^{quote}\\\\]|\\\\.)*/" if content is None else f"({content} & /[^{quote}\\\\]*/)"
+            for quote in "\"'"
+        ]
+        return self.rules.terminal(f'"\\"" {inside[0]} "\\"" | "\'" {inside[1]} "\'"')
+
+    def shape(self, shape: Shape) -> str:
+        written = super().shape(shape)
+        if shape["type"] == "string" and shape.keys() & {"enum", "pattern"}:  # these may call for escapes
+            return f"({written} | {self.rules.json(self.schema, shape)})"
+        return written
+
+    def keyword(self, key: str, node: Node) -> str:
+        return f'{key} "=" {self.value(node)}'
+
+
+class Lfm2(ChatFormat):
+    opener, closer, repeats = "<|tool_call_start|>", "<|tool_call_end|>", False
+
+    def read_calls(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        yield from reader.space()
+        if (yield from reader.sees(_JSON)):  # it writes JSON if the system prompt asks for that
+            return (yield from read_json_calls(reader, out))
+        if not (yield from reader.take("[")):
+            return (yield from self._read_call(reader, out))
+        count = 0
+        while (yield from has_item(reader, "]", count)):
+            yield from self._read_call(reader, out)
+            count += 1
+        if not count:
+            raise Malformed
+
+    def _read_call(self, reader: Reader, out: Transcript) -> Reading[None]:
+        name = yield from reader.name(_NAME_END)
+        yield from reader.expect("(")
+        out.begin_call(name)
+        out.add_arguments("{")
+        count = 0
+        while (yield from has_item(reader, ")", count)):
+            key = yield from reader.name(_KEY_END)
+            yield from reader.expect("=")
+            out.add_arguments(f"{', ' if count else ''}{quoted(key)}: ")
+            yield from read_value(reader, out.add_arguments, 1, _AFTER_ARGUMENT)
+            count += 1
+        out.add_arguments("}")
+        end_call(reader, out)
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        calls = []
+        for name, schema in functions:
+            notation = _Notation(rules, schema)
+            calls.append(f'{text(name + "(")} {notation.arguments(notation.keyword, notation.comma)} ")"')
+        return f"{text(self.opener)} {listed(rules.rule(either(calls)), several)} {text(self.closer)}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        written = []
+        for name, arguments in calls:
+            pairs = (
+                f"{key}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)}"
+                for key, value in arguments.items()
+            )
+            written.append(f"{name}({', '.join(pairs)})")
+        return f"{self.opener}[{', '.join(written)}]{self.closer}"

@@ -1,0 +1,140 @@
+"""Reads values as they stream, and passes them on as JSON.
+
+One reader takes JSON, Python's literals and Gemma's, since models mix them up.
+"""
+
+import json
+import math
+import re
+
+import regex
+
+from ..scanning import Malformed, Markers, Reader, Reading, Sink
+
+GEMMA_QUOTE = '<|"|>'
+MAX_DEPTH = 64
+
+KEYWORDS = {
+    "true": "true",
+    "false": "false",
+    "null": "null",
+    "True": "true",
+    "False": "false",
+    "None": "null",
+}
+NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+
+_QUOTES = ('"""', "'''", '"', "'", GEMMA_QUOTE)
+_STRING_STOPS = {quote: Markers(quote, "\\") for quote in _QUOTES} | {GEMMA_QUOTE: Markers(GEMMA_QUOTE)}
+_BRACKETS = {"[": "]", "(": ")"}
+_WORD = re.compile(r"[\w.+-]*")
+_KEY_END = Markers(":")
+_ESCAPES = dict(zip("\"'\\/bfnrt\n", [*"\"'\\/\b\f\n\r\t", ""], strict=True))
+_HEX = "[0-9a-fA-F]"
+_SURROGATE_PAIR = regex.compile(rf"\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}")
+_CODE_POINT = regex.compile(rf"\\(?:u{_HEX}{{4}}|x{_HEX}{{2}}|U00(?:0{_HEX}|10){_HEX}{{4}})")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def escaping(sink: Sink) -> Sink:
+    """Takes the characters of a string, for a sink that takes JSON."""
+    return lambda text: sink(quoted(text)[1:-1])
+
+
+def is_number(text: str) -> bool:
+    return bool(NUMBER.fullmatch(text)) and math.isfinite(float(text))
+
+
+def read_value(
+    reader: Reader, sink: Sink, depth: int = 0, before: regex.Pattern[str] | None = None
+) -> Reading[None]:
+    """With `before`, a quote closes a string only before that, so that it may stand bare inside."""
+    yield from reader.space()
+    if depth > MAX_DEPTH:
+        raise Malformed
+    if (yield from reader.peek("{")):
+        yield from read_object(reader, sink, depth)
+    elif bracket := (yield from reader.take(*_BRACKETS)):
+        sink("[")
+        count = 0
+        while (yield from has_item(reader, _BRACKETS[bracket], count)):
+            sink(", " if count else "")
+            yield from read_value(reader, sink, depth + 1)
+            count += 1
+        sink("]")
+    elif quote := (yield from reader.take(*_QUOTES)):
+        sink('"')
+        yield from _read_string(reader, quote, escaping(sink), before)
+        sink('"')
+    else:
+        word = yield from reader.run(_WORD)
+        if word not in KEYWORDS and not is_number(word):
+            raise Malformed
+        sink(KEYWORDS.get(word, word))
+
+
+def read_object(reader: Reader, sink: Sink, depth: int = 0) -> Reading[None]:
+    yield from reader.expect("{")
+    sink("{")
+    count = 0
+    while (yield from has_item(reader, "}", count)):
+        key = yield from read_key(reader)
+        sink(f"{', ' if count else ''}{quoted(key)}: ")
+        yield from read_value(reader, sink, depth + 1)
+        count += 1
+    sink("}")
+
+
+def has_item(reader: Reader, closer: str, count: int) -> Reading[bool]:
+    """Moves on to the next item of a list, of which `count` have been read, or past its end."""
+    if count and (yield from reader.expect(",", closer)) == closer:
+        return False
+    yield from reader.space()
+    return not (yield from reader.take(closer))
+
+
+def read_key(reader: Reader) -> Reading[str]:
+    """With its colon."""
+    key = (
+        (yield from read_text(reader))
+        if (yield from reader.peek(*_QUOTES))
+        else (yield from reader.name(_KEY_END))
+    )
+    yield from reader.expect(":")
+    return key
+
+
+def read_text(reader: Reader) -> Reading[str]:
+    pieces: list[str] = []
+    yield from _read_string(reader, (yield from reader.expect(*_QUOTES)), pieces.append, None)
+    return "".join(pieces)
+
+
+def at_text(reader: Reader) -> Reading[bool]:
+    return bool((yield from reader.peek(*_QUOTES)))
+
+
+def _read_string(reader: Reader, quote: str, sink: Sink, before: regex.Pattern[str] | None) -> Reading[None]:
+    while stop := (yield from reader.up_to(_STRING_STOPS[quote], sink)):
+        if stop != quote:
+            sink((yield from _read_escape(reader)))
+            continue
+        reader.skip(len(quote))
+        if before is None or (yield from reader.sees(before, or_ends=True)):
+            return
+        sink(quote)
+    raise Malformed
+
+
+def _read_escape(reader: Reader) -> Reading[str]:
+    if pair := (yield from reader.sees(_SURROGATE_PAIR)):
+        return str(json.loads(f'"{reader.skip(len(pair[0]))}"'))
+    if single := (yield from reader.sees(_CODE_POINT)):
+        code = int(reader.skip(len(single[0]))[2:], 16)
+        return "\ufffd" if 0xD800 <= code <= 0xDFFF else chr(code)
+    reader.skip(1)
+    letter = yield from reader.take(*_ESCAPES)
+    return "\\" if letter is None else _ESCAPES[letter]  # as in a regex that the model did not escape

@@ -1,0 +1,45 @@
+"""Llama 3: the whole answer is `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`."""
+
+from collections.abc import Sequence
+
+import regex
+
+from ..grammars.rules import GAP, Function, Rules, either, text
+from ..scanning import Reader, Reading
+from ..tools import Toolset
+from ..transcript import Transcript
+from .base import Call, ChatFormat, write_json
+from .json_calls import read_json_calls
+from .literals import quoted
+
+# With no marker, only this much tells a call from an answer in JSON. The grammar allows all of it.
+_SPACE = r"[ \t\r\n]{0,16}"
+_BEFORE_NAME = rf'\{{{_SPACE}("type":{_SPACE}"function",{_SPACE})?"name":{_SPACE}'
+_AFTER_NAME = rf',{_SPACE}"(parameters|arguments)"'
+_HEAD = regex.compile(rf'{_BEFORE_NAME}"(?P<name>[^"]{{1,256}})"{_AFTER_NAME}')
+_NEXT = regex.compile(rf";?{_SPACE}(?=\{{)")
+
+
+class Llama3(ChatFormat):
+    opener, repeats = "<|python_tag|>", False  # its template takes one call a turn
+
+    def first_opener(self, reader: Reader, toolset: Toolset) -> Reading[str | None]:
+        head = yield from reader.sees(_HEAD)
+        return "" if head and head["name"] in toolset.parameters else (yield from reader.take(self.opener))
+
+    def read_calls(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        yield from read_json_calls(reader, out)
+        while between := (yield from reader.sees(_NEXT)):
+            reader.skip(len(between[0]))
+            out.open_section()
+            reader.record()
+            yield from read_json_calls(reader, out)
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        named = either(
+            f"{text(quoted(name))} /{_AFTER_NAME}/ /: ?/ {rules.json(schema)}" for name, schema in functions
+        )
+        return f'({text(self.opener)} {GAP})? /{_BEFORE_NAME}/ {named} {GAP} "}}"'
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "; ".join(write_json(*call, key="parameters") for call in calls)

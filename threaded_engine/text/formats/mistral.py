@@ -1,0 +1,62 @@
+"""Mistral: `[TOOL_CALLS]`, and then one of three spellings, by the model's age."""
+
+import json
+from collections.abc import Sequence
+
+from ..grammars.rules import Function, Rules, either, text
+from ..scanning import Markers, Reader, Reading
+from ..tools import Toolset
+from ..transcript import Transcript
+from .base import Call, ChatFormat, write_json
+from .json_calls import json_call, listed, read_json_calls, read_named_call
+
+CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
+
+_NAME_END = Markers(CALL_ID, ARGS, "{")
+_ID = "/[A-Za-z0-9]{9}/"
+
+
+class Mistral(ChatFormat):
+    """`name[ARGS]{...}`. Every spelling is read, whichever is written."""
+
+    opener = "[TOOL_CALLS]"
+    after_name = text(ARGS)
+
+    def read_calls(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        yield from reader.space()
+        if (yield from reader.peek("[", "{")):
+            return (yield from read_json_calls(reader, out))
+        name = yield from reader.name(_NAME_END)
+        if (yield from reader.take(CALL_ID)):
+            yield from reader.name(_NAME_END)  # the model's ids repeat, so the call gets one of ours
+        yield from reader.take(ARGS)
+        return (yield from read_named_call(reader, out, name))
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        calls = (f"{text(name)} {self.after_name} {rules.json(schema)}" for name, schema in functions)
+        return f"{text(self.opener)} {either(calls)}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "".join(
+            f"{self.opener}{name}{ARGS}{json.dumps(arguments, ensure_ascii=False)}"
+            for name, arguments in calls
+        )
+
+
+class MistralWithIds(Mistral):
+    """`name[CALL_ID]id[ARGS]{...}`."""
+
+    after_name = f"({text(CALL_ID)} {_ID})? {text(ARGS)}"
+
+
+class MistralList(Mistral):
+    """`[{"name": ..., "arguments": {...}, "id": ...}, ...]`."""
+
+    repeats = False
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        call = json_call(rules, functions, tail=f'(/, ?"id": ?"/ {_ID} "\\"")?')
+        return f"{text(self.opener)} {listed(call, several)}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"{self.opener}[{', '.join(write_json(*call) for call in calls)}]"

@@ -1,0 +1,64 @@
+"""Qwen3-Coder and Qwen3.5: `<function=name><parameter=key>value</parameter></function>` in `<tool_call>`."""
+
+from collections.abc import Sequence
+
+from ..grammars.rules import GAP, Function, Rules, either, text
+from ..scanning import Markers, Reader, Reading
+from ..tools import Toolset
+from ..transcript import Transcript
+from .base import Call, ChatFormat, end_call
+from .json_calls import read_json_calls
+from .literals import quoted
+from .tagged import TaggedNotation, TaggedValues, types_of, write_bare
+
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_TAG_END = Markers(">")
+_VALUES = TaggedValues(_PARAMETER_END, (_PARAMETER, _FUNCTION_END, "</tool_call>"), padding="\n")
+
+
+class QwenXml(ChatFormat):
+    opener, closer = "<tool_call>", "</tool_call>"
+
+    def read_calls(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        yield from reader.space()
+        if not (yield from reader.peek(_FUNCTION)):
+            yield from read_json_calls(reader, out)  # as its forebears wrote them
+        while (yield from reader.take(_FUNCTION)):
+            yield from self._read_function(reader, out, toolset)
+            yield from reader.space()
+
+    def _read_function(self, reader: Reader, out: Transcript, toolset: Toolset) -> Reading[None]:
+        name = yield from reader.name(_TAG_END)
+        yield from reader.expect(">")
+        out.begin_call(name)
+        out.add_arguments("{")
+        separator = ""
+        while (yield from reader.expect(_PARAMETER, _FUNCTION_END, self.closer)) == _PARAMETER:
+            key = yield from reader.name(_TAG_END)
+            yield from reader.take(">\n", ">")
+            out.add_arguments(f"{separator}{quoted(key)}: ")
+            yield from _VALUES.read(
+                reader, out.add_arguments, types_of(toolset.parameters.get(name, {}), key)
+            )
+            separator = ", "
+        out.add_arguments("}")
+        end_call(reader, out)
+
+    def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
+        calls = []
+        for name, schema in functions:
+            notation = TaggedNotation(rules, schema, _PARAMETER_END, padding="\n")
+            parameters = notation.parameters(lambda key: f'"\\n{_PARAMETER}" {key} ">\\n"')
+            calls.append(f"{text(name + '>')} {parameters}")
+        end = text(f"\n{_FUNCTION_END}\n{self.closer}")
+        return f"{text(self.opener)} {GAP} {text(_FUNCTION)} {either(calls)} {end}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        lines = []
+        for name, arguments in calls:
+            lines += [self.opener, f"{_FUNCTION}{name}>"]
+            for key, value in arguments.items():
+                lines += [f"{_PARAMETER}{key}>", write_bare(value), _PARAMETER_END]
+            lines += [_FUNCTION_END, self.closer]
+        return "\n".join(lines)

@@ -1,0 +1,137 @@
+"""Values that stand bare between tags. Only its schema can tell whether `5` is a number or a string."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import regex
+
+from ..grammars.notation import ANY_TEXT, Notation
+from ..grammars.rules import Rules, text
+from ..grammars.schemas import Node, Schema, follow
+from ..grammars.shapes import Shape, type_of
+from ..scanning import Malformed, Markers, Reader, Reading, Sink, read_whole
+from .literals import KEYWORDS, escaping, is_number, quoted, read_value
+
+_ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+
+
+def types_of(parameters: dict[str, Any], key: str) -> frozenset[str]:
+    """The types that a parameter may have. The schema is as the host gave it, so it may be anything."""
+    declared = []
+    for node in _branches(parameters, [parameters]):
+        properties = node.get("properties")
+        known = isinstance(properties, dict) and key in properties
+        declared.append(node["properties"][key] if known else node.get("additionalProperties"))
+    kinds: set[str] = set()
+    for node in _branches(parameters, declared):
+        match node:
+            case {"type": str(kind)}:
+                kinds.add(kind)
+            case {"type": list(several)}:
+                kinds.update(map(str, several))
+            case {"enum": list(values)}:
+                kinds.update(map(type_of, values))
+            case {"const": value}:
+                kinds.add(type_of(value))
+        if node.get("nullable") is True:
+            kinds.add("null")
+    return frozenset(kinds) & _ANY or _ANY
+
+
+def _branches(root: dict[str, Any], nodes: list[Any]) -> list[dict[str, Any]]:
+    found: dict[int, dict[str, Any]] = {}
+    while nodes:
+        if isinstance(node := nodes.pop(), dict) and id(node) not in found:
+            found[id(node)] = node
+            nodes.append(follow(root, node.get("$ref")))
+            for key in ("anyOf", "oneOf", "allOf"):
+                nodes += node[key] if isinstance(node.get(key), list) else []
+    return list(found.values())
+
+
+class TaggedValues:
+    """Reads a value and its `closer`, which counts as one only before something in `followers`."""
+
+    def __init__(self, closer: str, followers: tuple[str, ...], padding: str = "") -> None:
+        self._closer, self._ends = closer, Markers(padding + closer, closer)
+        self._follower = regex.compile(rf"\s{{0,16}}(?:{'|'.join(map(regex.escape, followers))})")
+        self._word = regex.compile(rf"\s{{0,16}}([\w.+-]{{1,400}}+)\s{{0,16}}{regex.escape(closer)}")
+        self._bracket = regex.compile(r"\s{0,16}([\[{])")
+
+    def read(self, reader: Reader, sink: Sink, kinds: frozenset[str]) -> Reading[None]:
+        if kinds != {"string"}:
+            if (word := (yield from reader.sees(self._word))) and (scalar := _as_scalar(word[1], kinds)):
+                reader.skip(len(word[0]))
+                sink(scalar)
+                return
+            bracket = yield from reader.sees(self._bracket)
+            if bracket and ("array" if bracket[1] == "[" else "object") in kinds:
+                return (yield from self._read_container(reader, sink, kinds))
+        sink('"')
+        yield from self._read_text(reader, escaping(sink))
+        sink('"')
+
+    def _read_container(self, reader: Reader, sink: Sink, kinds: frozenset[str]) -> Reading[None]:
+        if "string" not in kinds:
+            yield from read_value(reader, sink, 1)
+            yield from reader.expect(self._closer)
+            return
+        raw: list[str] = []
+        parsed: list[str] = []
+        yield from self._read_text(reader, raw.append)
+        try:
+            read_whole("".join(raw), lambda whole: read_value(whole, parsed.append, 1))
+        except Malformed:
+            parsed = [quoted("".join(raw))]
+        sink("".join(parsed))
+
+    def _read_text(self, reader: Reader, sink: Sink) -> Reading[None]:
+        while end := (yield from reader.through(self._ends, sink)):
+            if (yield from reader.sees(self._follower, or_ends=True)):
+                return
+            sink(end)
+        raise Malformed
+
+
+def _as_scalar(word: str, kinds: frozenset[str]) -> str | None:
+    """As JSON, unless it is better taken for a string."""
+    if keyword := KEYWORDS.get(word if "string" in kinds else word.lower(), KEYWORDS.get(word)):
+        fits = ("null" if keyword == "null" else "boolean") in kinds
+        return keyword if fits or "string" not in kinds else None
+    if not is_number(word):
+        return None
+    number = json.loads(word)
+    if "string" in kinds:
+        exact = json.dumps(number) == word  # 3.10 is a version
+        return word if exact and ("number" in kinds or type_of(number) in kinds) else None
+    return str(int(number)) if "number" not in kinds and number == int(number) else word
+
+
+class TaggedNotation(Notation):
+    """The grammar of one value and its `closer`. Lists and objects are JSON."""
+
+    def __init__(self, rules: Rules, schema: Schema, closer: str, padding: str = "") -> None:
+        super().__init__(rules, schema)
+        self._closer, self._end = closer, text(padding + closer)
+
+    def string(self, content: str | None) -> str:
+        if content is None:
+            return self.rules.shortest(f"{ANY_TEXT} {text(self._closer)}")
+        return self.rules.terminal(f"{self.without(self._closer, content)} {self._end}")
+
+    def shape(self, shape: Shape) -> str:
+        if shape["type"] == "string":
+            return super().shape(shape)
+        nested = shape["type"] in ("array", "object")
+        return f"{self.rules.json(self.schema, shape) if nested else super().shape(shape)} {self._end}"
+
+    def parameters(self, before_value: Callable[[str], str]) -> str:
+        def member(key: str, node: Node) -> str:
+            return f"{before_value(key)} {self.value(node)}"
+
+        return self.arguments(member, "")
+
+
+def write_bare(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""From schemas and tools to the tokens that may come next."""

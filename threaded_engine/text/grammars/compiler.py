@@ -1,0 +1,105 @@
+"""Compiles a request's grammars, off the owner thread."""
+
+import functools
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from cachetools import LRUCache
+
+from ...config import limits
+from ...errors import RequestError
+from ..formats import ChatFormat, Turn
+from ..tokenizer import Tokenizer
+from ..tools import Toolset
+from .matcher import GrammarError, Matcher, Vocabulary, warnings_of
+from .rules import BREAK, Function, Rules, text
+from .schemas import Schema
+
+logger = logging.getLogger("threaded_engine")
+
+_TOOLS = "the schema of the tools' parameters"
+
+
+class GrammarCompiler:
+    """Thread-safe. A matcher that it returns may be shared, and is only to be copied."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos_token_ids
+        self._lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        # An agent sends the same tools with every turn.
+        self._recent: LRUCache[str, Matcher] = LRUCache(16)
+
+    def for_response(
+        self, response_format: Mapping[str, Any], chat: tuple[ChatFormat, Turn] | None
+    ) -> Matcher | None:
+        if response_format["type"] == "text":
+            return None
+        spec = response_format.get("json_schema") or {"schema": {"type": "object"}}
+        schema = Schema(spec["schema"], "response_format's schema")
+        rules = Rules(schema.subject)
+        lead = chat[0].answer_lead(chat[1]) if chat else ""
+        matcher = self._compile(rules.lark(f"{lead} {rules.json(schema)}"), schema.subject)
+        _report(schema, matcher.warnings, strict=bool(spec.get("strict")))
+        return matcher
+
+    def for_calls(self, chat_format: ChatFormat, toolset: Toolset, *, whole_answer: bool) -> Matcher:
+        """All the calls of an answer, or one section of them from the markup that opens it."""
+        functions, size = [], 0
+        for given in toolset.callable:
+            parameters = {"type": "object", **(given.get("parameters") or {"additionalProperties": False})}
+            schema = Schema(parameters, f"the schema of the tool {given['name']}")
+            functions.append(Function(given["name"], schema))
+            limits.GRAMMAR.check(size := size + schema.size, _TOOLS)
+        # Alone first: a fault or a warning of the whole grammar would not say whose it is.
+        warnings = [self._vet(function.parameters) for function in functions]
+        rules = Rules(_TOOLS)
+        start = rules.rule(chat_format.grammar(rules, functions, toolset.parallel))
+        if whole_answer:
+            start = f"{BREAK} {start}" + (
+                f" ({BREAK} {start})*" if toolset.parallel and chat_format.repeats else ""
+            )
+        lark = rules.lark(start)
+        for given, function, noted in zip(toolset.callable, functions, warnings, strict=True):
+            _report(function.parameters, noted, strict=bool(given.get("strict")))
+        return self._compile(lark, _TOOLS)
+
+    def for_marker(self, marker: str) -> Matcher:
+        return self._compile(f"start: {BREAK} {text(marker)}", "the start of the thinking")
+
+    @staticmethod
+    def _vet(schema: Schema) -> list[str]:
+        rules = Rules(schema.subject)
+        try:
+            return warnings_of(rules.lark(rules.json(schema)))
+        except GrammarError as error:
+            raise schema.invalid(error.problem) from None
+
+    def _compile(self, lark: str, subject: str) -> Matcher:
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._eos)
+            if known := self._recent.get(lark):
+                return known
+        try:
+            matcher = Matcher(self._vocabulary, lark)
+        except GrammarError as error:
+            raise RequestError(f"{subject} cannot be compiled: {error.problem}") from None
+        with self._lock:
+            self._recent[lark] = matcher
+        return matcher
+
+
+def _report(schema: Schema, warnings: list[str], *, strict: bool) -> None:
+    if unenforced := "; ".join(sorted({*schema.unenforced, *warnings}))[:500]:
+        message = f"{schema.subject} has what a grammar cannot enforce: {unenforced}"
+        if strict:
+            raise RequestError(f"{message}. Remove that, or strict")
+        _warn_once(message)
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    logger.warning("%r; the rest of it holds", message)

@@ -1,0 +1,146 @@
+"""Runs a grammar over a vocabulary, on llguidance.
+
+llguidance holds the GIL while it indexes a vocabulary: for seconds, if that is large. So the
+vocabulary is indexed in shards, and a grammar runs on all of them in step.
+"""
+
+import copy
+import json
+import time
+from collections.abc import Iterable
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ...errors import EngineError
+from ..scanning import Markers
+from ..tokenizer import Tokenizer
+
+SHARD = 65_536
+
+# A shard begins with a token for each byte, by which it follows text from any other, and an end token.
+_BYTES = [bytes([byte]) for byte in range(0xFF)]  # llguidance reserves 0xFF, which UTF-8 never uses
+_END = len(_BYTES)
+_OWN_FROM = _END + 1
+
+# A shard cannot tell how a text is tokenised, so it must not choose the next token.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+# Schemas are bounded before they get here. With llguidance's defaults, one fails only in mid-answer.
+_LIMITS = LLParserLimits(
+    max_items_in_row=200_000,
+    step_max_items=10_000_000,
+    step_lexer_fuel=10_000_000,
+    initial_lexer_fuel=10_000_000,
+    verbose_errors=False,
+)
+
+
+class GrammarError(EngineError):
+    """A grammar cannot be compiled, or cannot go on."""
+
+    def __init__(self, report: str) -> None:
+        self.problem = report.splitlines()[0][:300]
+        super().__init__(f"the grammar cannot go on: {self.problem}")
+
+
+def warnings_of(lark: str) -> list[str]:
+    """What llguidance would leave unenforced. It needs no vocabulary to tell."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
+    if failed:
+        raise GrammarError(messages[0])
+    return messages
+
+
+class _ShardTokens(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+class Vocabulary:
+    """A special token is the text that it spells, but only in a grammar that names that text."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> None:
+        self.tokenizer, self.end_bits = tokenizer, _bits(ends)
+        self._special = {json.dumps(text)[1:-1]: token for token, text in tokenizer.special_texts.items()}
+        self._special_texts = Markers(*self._special)
+        self._special_bits = _bits(self._special.values())
+        self.shards = [
+            _index([b"" if t in ends else tokenizer.spell(t) for t in range(start, min(start + SHARD, size))])
+            for start in range(0, size, SHARD)
+        ]
+
+    def foreign_to(self, lark: str) -> int:
+        bits, (at, found) = self._special_bits, self._special_texts.find(lark)
+        while found:
+            bits &= ~(1 << self._special[found])
+            at, found = self._special_texts.find(lark, at + 1)
+        return bits
+
+
+def _bits(tokens: Iterable[int]) -> int:
+    return sum(1 << token for token in tokens)
+
+
+def _index(spellings: list[bytes]) -> LLTokenizer:
+    tokens = [*_BYTES, b"<end>", *(b"" if b"\xff" in spelling else spelling for spelling in spellings)]
+    shard = _ShardTokens(tokens=tokens, eos_token_id=_END, bos_token_id=None, special_token_ids=[_END])
+    plain = LLTokenizer(TokenizerWrapper(shard), slices=[])
+    time.sleep(0.001)  # the other threads' turn, between two long holds of the GIL
+    return plain.with_slices(LLTokenizer.general_slices())
+
+
+class Matcher:
+    """One place in a grammar. Sets of tokens are the bits of an integer."""
+
+    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+        self._vocabulary = vocabulary
+        self._unwanted = vocabulary.foreign_to(lark)
+        self._shards: list[LLMatcher] = []
+        grammar = LLMatcher.grammar_from_lark(_NO_FORCING + lark)
+        for shard in vocabulary.shards:
+            self._shards.append(LLMatcher(shard, grammar, log_level=0, limits=_LIMITS))
+            self._check()
+        self.warnings = self._shards[0].get_grammar_warnings()
+        self.allowed()  # some faults show only now
+
+    def copy(self) -> "Matcher":
+        twin = copy.copy(self)
+        twin._shards = [shard.deep_copy() for shard in self._shards]
+        return twin
+
+    @property
+    def stopped(self) -> bool:
+        return self._shards[0].is_stopped()
+
+    def allowed(self) -> int:
+        bits = 0
+        for index, shard in enumerate(self._shards):
+            bits |= int.from_bytes(shard.compute_bitmask(), "little") >> _OWN_FROM << index * SHARD
+        self._check()
+        bits &= ~self._unwanted
+        if self._shards[0].is_accepting():
+            return bits | self._vocabulary.end_bits
+        return bits & self._usual_token() or bits
+
+    def _usual_token(self) -> int:
+        """Where the grammar dictates a stretch of text, the model should see it in its usual tokens.
+        The last of those may join with what follows, so a short stretch is left to the model."""
+        dictated = self._shards[0].compute_ff_bytes()[:200].decode(errors="ignore")
+        tokens = self._vocabulary.tokenizer.encode_marker(dictated) if len(dictated) > 2 else []
+        return 1 << tokens[0] if len(tokens) > 2 else 0
+
+    def take(self, token: int) -> bool:
+        """False if the grammar does not allow it. The matcher is then of no more use."""
+        return self.take_bytes(self._vocabulary.tokenizer.token_bytes(token))
+
+    def take_bytes(self, text: bytes) -> bool:
+        tokens = list(text)
+        taken = all(shard.try_consume_tokens(tokens) == len(tokens) for shard in self._shards)
+        self._check()
+        return taken
+
+    def _check(self) -> None:
+        for shard in self._shards:
+            if shard.is_error():
+                raise GrammarError(shard.get_error())

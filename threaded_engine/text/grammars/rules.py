@@ -1,0 +1,77 @@
+"""Writes a grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ...config import limits
+from .schemas import Node, Schema
+
+# Compact but for one space: a model that likes white space would otherwise never finish.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LIBERAL = {"lenient": True, "coerce_one_of": True}  # what these let pass comes back as warnings
+_ESCAPES = {"json_allow_general_unicode_escapes": True}  # some models learnt JSON in ASCII
+BREAK = r"/\n{1,2}/?"
+GAP = r"/[ \n]{1,2}/?"
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: Schema
+
+
+def text(literal: str) -> str:
+    return json.dumps(literal) if literal else ""
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(options))})"
+
+
+class Rules:
+    """Its methods take expressions, and return the names that stand for them."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._names: dict[object, str] = {}
+        self._lines: list[str] = []
+        self._unwritten: list[tuple[str, Callable[[], str]]] = []
+        self._size = 0
+
+    def rule(self, body: str) -> str:
+        return self._define("r", body)
+
+    def terminal(self, body: str) -> str:
+        return self._define("T", body)
+
+    def shortest(self, body: str) -> str:
+        """A terminal that ends as soon as it can."""
+        return self._define("s", body, "[lazy]")
+
+    def json(self, schema: Schema, node: Node | None = None) -> str:
+        whole = schema.standalone(schema.root if node is None else node)
+        return self.rule("%json " + json.dumps({**whole, "x-guidance": _LAYOUT | _LIBERAL | _ESCAPES}))
+
+    def later(self, key: object, write: Callable[[], str]) -> str:
+        """A rule that may refer to itself. It is written once for a key, and not by recursion."""
+        if key not in self._names:
+            self._names[key] = f"r{len(self._names)}"
+            self._unwritten.append((self._names[key], write))
+        return self._names[key]
+
+    def lark(self, start: str) -> str:
+        while self._unwritten:
+            name, write = self._unwritten.pop()
+            self._add(f"{name}: {write()}")
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _define(self, prefix: str, body: str, options: str = "") -> str:
+        if (prefix, body) not in self._names:
+            self._names[prefix, body] = name = f"{prefix}{len(self._names)}"
+            self._add(f"{name}{options}: {body}")
+        return self._names[prefix, body]
+
+    def _add(self, line: str) -> None:
+        self._size += len(line)
+        limits.GRAMMAR.check(self._size, self._subject)
+        self._lines.append(line)

@@ -1,0 +1,93 @@
+"""What a choice has said so far, sorted into text, reasoning and tool calls."""
+
+import io
+import uuid
+from enum import Enum, auto
+
+from ..contracts.output import ToolCall, ToolCallDelta, join_deltas
+from .scanning import Markers
+
+
+class Phase(Enum):
+    OPENING = auto()  # nothing yet but what could begin the thinking
+    THINKING = auto()
+    TEXT = auto()
+    CALL = auto()
+
+
+class Transcript:
+    """`text`, `reasoning` and `tool_calls` only ever grow. Stop strings apply to the text alone."""
+
+    def __init__(self, stops: Markers, one_call: bool) -> None:
+        self.phase = Phase.OPENING
+        self.tool_calls: list[ToolCall] = []
+        self.stop_str: str | None = None
+        self.finished = False  # by what it says: nothing more is taken down
+        self.sections = 0  # how often the markup of calls has opened
+        self._stops, self._one_call = stops, one_call
+        self._text, self._reasoning = io.StringIO(), io.StringIO()
+        self._near_stop = ""
+        self._call: ToolCallDelta | None = None  # the one being written
+        self._arguments: list[str] = []
+        self._deltas: list[ToolCallDelta] = []
+        self._calls_begun = 0
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    @property
+    def reasoning(self) -> str:
+        return self._reasoning.getvalue()
+
+    def take_deltas(self) -> list[ToolCallDelta]:
+        deltas, self._deltas = self._deltas, []
+        return join_deltas(deltas)
+
+    def think(self, text: str) -> None:
+        if not self.finished:
+            self._reasoning.write(text)
+
+    def write(self, text: str) -> None:
+        if not self.finished:
+            text = self._near_stop + text
+            at, self.stop_str = self._stops.find(text)
+            self.finished = self.stop_str is not None
+            self._text.write(text[:at])
+            self._near_stop = "" if self.finished else text[at:]
+
+    def end_text(self) -> None:
+        """Give up what was held back in case it began a stop string."""
+        self._text.write(self._near_stop)
+        self._near_stop = ""
+
+    def open_section(self) -> None:
+        self.phase = Phase.CALL
+        self.sections += 1
+
+    def begin_call(self, name: str) -> None:
+        if not self.finished:
+            self.end_text()
+            self._call = ToolCallDelta(self._calls_begun, f"call_{uuid.uuid4().hex[:24]}", name, "")
+            self._calls_begun += 1
+            self._deltas.append(self._call)
+
+    def add_arguments(self, piece: str) -> None:
+        if call := self._call:
+            self._arguments.append(piece)
+            self._deltas.append(ToolCallDelta(call.index, call.id, call.name, piece))
+
+    def end_call(self) -> None:
+        if call := self._call:
+            arguments = "".join(self._arguments)
+            self.tool_calls.append(
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+            )
+            self._call, self._arguments, self.finished = None, [], self._one_call
+
+    def drop_call(self) -> None:
+        """The host hears nothing of it, unless it already has."""
+        if self._call in self._deltas:
+            del self._deltas[self._deltas.index(self._call) :]
+            self._calls_begun -= 1
+        self._call, self._arguments = None, []
