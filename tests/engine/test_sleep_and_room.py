@@ -89,12 +89,14 @@ def test_a_complete_config_loads_whatever_the_estimate(scripted, backend, monkey
         )
 
 
-SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"enum": [f"value {n}" for n in range(200)]}}}
+def schema(number):
+    values = [f"value {n}" for n in range(200 + number)]
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": values}}}}
 
 
 @pytest.mark.parametrize(
     ("prompt", "generation"),
-    [([1] * 8000, {}), (chat("a"), {"response_format": SCHEMA}), ([1], {"logit_bias": {1: 1}, "n": 128})],
+    [([1] * 8000, lambda _: {}), (chat("a"), schema), ([1], lambda _: {"logit_bias": {1: 1}, "n": 128})],
     ids=["prompt", "grammar", "choices"],
 )
 def test_waiting_requests_hold_bounded_bytes(scripted, backend, prompt, generation):
@@ -103,12 +105,20 @@ def test_waiting_requests_hold_bounded_bytes(scripted, backend, prompt, generati
     backend.gate.clear()
     requests = []
     with pytest.raises(OverloadedError, match="max_waiting_bytes"):
-        for _ in range(6):
-            requests.append(scripted.add(prompt, max_tokens=1, **generation))
+        for number in range(6):
+            requests.append(scripted.add(prompt, max_tokens=1, **generation(number)))
     assert len(requests) >= 2
     backend.gate.set()
     assert {scripted.wait(request).finish_reason for request in requests} == {"length"}
-    assert scripted.run(prompt, max_tokens=1, **generation).finish_reason == "length"
+    assert scripted.run(prompt, max_tokens=1, **generation(0)).finish_reason == "length"
+
+
+def test_a_shared_grammar_counts_once(scripted, backend):
+    scripted.reload("a", max_waiting_bytes=10**6)
+    backend.gate.clear()
+    requests = [scripted.add(chat("a"), max_tokens=1, **schema(0)) for _ in range(12)]
+    backend.gate.set()
+    assert {scripted.wait(request).finish_reason for request in requests} == {"length"}
 
 
 def test_an_empty_queue_takes_any_request_and_a_running_one_does_not_count(scripted, backend):

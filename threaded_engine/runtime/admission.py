@@ -16,8 +16,6 @@ from .outbox import Outbox
 _CHOICE_BYTES = 2048
 _TOKEN_BYTES = 48  # an int, its place in a list, and its key for the prefix cache
 _BYTES_PER_JSON_BYTE = 12
-_GRAMMAR_BYTES = 128 << 10
-_GRAMMAR_BYTES_PER_JSON_BYTE = 160
 
 
 def accepting(status: Status, closed: str | None) -> ConfigInForce:
@@ -49,15 +47,14 @@ def held_bytes(request: Request, prepared: Prepared) -> dict[Hashable, int]:
     """An estimate, by part. A part that requests share has the same key in each."""
     generation = request.generation_config
     tools = [item.tools for item in request.inputs if isinstance(item, ChatData)]
-    schemas = _json_bytes([tools, generation and generation.response_format])
     own = (
         _CHOICE_BYTES * prepared.choices
         + _TOKEN_BYTES * len(prepared.prompt.token_ids)
         + _BYTES_PER_JSON_BYTE * _json_bytes([tools, generation])
-        + (_GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_JSON_BYTE * schemas if prepared.constraints else 0)
     )
     images: dict[Hashable, int] = {id(image): image.nbytes for _, _, image in prepared.prompt.images}
-    return {prepared.request_id: own, **images}
+    matchers = prepared.constraints.matchers if prepared.constraints else []
+    return {prepared.request_id: own, **images, **{id(matcher): matcher.nbytes for matcher in matchers}}
 
 
 def _json_bytes(value: object) -> int:

@@ -22,6 +22,10 @@ class CompiledConstraints:
     think_end: Sequence[int] = ()
     thinking_budget: int | None = None
 
+    @property
+    def matchers(self) -> list[Matcher]:
+        return [matcher for matcher in (*self.answers, self.think_start, self.calls) if matcher]
+
 
 class Constraint:
     """One choice's way through the constraints. A grammar binds only after the thinking."""

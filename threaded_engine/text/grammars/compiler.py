@@ -19,6 +19,7 @@ from .schemas import Schema
 
 logger = logging.getLogger("threaded_engine")
 
+_RECENT_BYTES = 64 << 20
 _TOOLS = "the schema of the tools' parameters"
 
 
@@ -30,7 +31,9 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
         # An agent sends the same tools with every turn.
-        self._recent: LRUCache[str, Matcher] = LRUCache(16)
+        self._recent: LRUCache[str, Matcher] = LRUCache(
+            _RECENT_BYTES, lambda matcher: min(matcher.nbytes, _RECENT_BYTES)
+        )
 
     def for_response(
         self, response_format: Mapping[str, Any], chat: tuple[ChatFormat, Turn] | None

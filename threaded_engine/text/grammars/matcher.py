@@ -26,6 +26,8 @@ _OWN_FROM = _END + 1
 # A shard cannot tell how a text is tokenised, so it must not choose the next token.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
+_GRAMMAR_BYTES, _BYTES_PER_CHARACTER = 128 << 10, 160  # about what a grammar holds, on each shard
+
 # Schemas are bounded before they get here. With llguidance's defaults, one fails only in mid-answer.
 _LIMITS = LLParserLimits(
     max_items_in_row=200_000,
@@ -101,6 +103,7 @@ class Matcher:
         for shard in vocabulary.shards:
             self._shards.append(LLMatcher(shard, grammar, log_level=0, limits=_LIMITS))
             self._check()
+        self.nbytes = len(self._shards) * (_GRAMMAR_BYTES + _BYTES_PER_CHARACTER * len(lark))
         self.warnings = self._shards[0].get_grammar_warnings()
         self.allowed()  # some faults show only now
 
