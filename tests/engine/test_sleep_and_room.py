@@ -115,6 +115,7 @@ def test_waiting_requests_hold_bounded_bytes(scripted, backend, prompt, generati
 
 def test_a_shared_grammar_counts_once(scripted, backend):
     scripted.reload("a", max_waiting_bytes=10**6)
+    backend.say('"value 1"')
     backend.gate.clear()
     requests = [scripted.add(chat("a"), max_tokens=1, **schema(0)) for _ in range(12)]
     backend.gate.set()
