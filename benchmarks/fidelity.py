@@ -6,6 +6,7 @@ The text is Python's own reference manual, in passages of 512 tokens. Needs what
 """
 
 import argparse
+import os
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
@@ -36,7 +37,7 @@ def normalised(logits: np.ndarray) -> np.ndarray:
 def engine(model: str, bits: int, passages: Passages) -> Answers:
     """Below the public API, which gives only the likeliest tokens."""
     network = Network(checkpoints.fetch(model), native=True)
-    for _ in weights.materialise(network.model, network.language_model, bits, native=True):
+    for _ in network.materialise(bits, os.cpu_count() or 1):
         pass
     logits = (np.array(network(mx.array([ids]), network.new_caches())[0]) for ids in passages)
     return weights.weight_bytes(network.model), [normalised(each) for each in logits]

@@ -15,7 +15,7 @@ from . import streams, system
 from .execution.network import Network
 from .execution.probe import probe
 from .execution.runner import MlxRunner, assert_owner
-from .loading import checkpoints, estimates, tool_parsers, weights
+from .loading import checkpoints, estimates, tool_parsers
 from .loading.checkpoints import MlxCheckpoint
 from .vision.image_processor import MlxImageProcessor
 
@@ -27,6 +27,7 @@ class LocalBackend:
         self.kernels = "stock"
         self._device, self._native = mx.cpu, False
         self._machine = Machine(system.memory_bytes(), system.core_count())
+        self._loaders = self._machine.cores
         self._owner: threading.Thread | None = None
         self._hosts_device: mx.Device | None = None
 
@@ -88,14 +89,8 @@ class LocalBackend:
         with checkpoint.state.unchanged():
             network = Network(checkpoint, native=self._native)
         try:
-            if shard:
-                shard(network)
             yield
-            bits = int(quantization[1:]) if quantization else 0
-            with checkpoint.state.unchanged():
-                yield from weights.materialise(
-                    network.model, network.language_model, bits, native=self._native
-                )
+            yield from network.materialise(int(quantization[1:]) if quantization else 0, self._loaders, shard)
             yield
             forward, traits = yield from probe(network, checkpoint.vocab_size, checkpoint.context_length)
         except BaseException:
@@ -105,6 +100,7 @@ class LocalBackend:
 
     def set_threads(self, count: int) -> None:
         assert_owner(self._owner)
+        self._loaders = count
         if self._native:
             extension().set_threads(count)
 

@@ -1,12 +1,12 @@
 """Turns a model's modules into packed ones."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from . import extension
 from .layers import PackedEmbedding, PackedExperts, PackedLinear, PackedPatches, PackedSummedLinear
+from .tables import Codes, Coding, Reader, row_count, table_of
 
 # By name, since mlx-lm and mlx-vlm each have their own, and a subclass may compute something else.
 _KINDS = (
@@ -19,6 +19,8 @@ _KINDS = (
     "Conv3d",
 )
 _GROUPS = {"affine": (32, 64, 128), "mxfp4": (32,)}
+_LARGEST_BLOCK = 64
+_PIECE_WEIGHTS = 1 << 19
 
 
 def kind_of(module: nn.Module) -> str | None:
@@ -38,55 +40,78 @@ def kind_of(module: nn.Module) -> str | None:
     return kind
 
 
+class Piece(NamedTuple):
+    """Some rows of a packed matrix, which take a thread a few milliseconds to fill."""
+
+    matrix: Any
+    first: int  # the table's row that it starts at
+
+    def fill(self, read: Reader) -> None:
+        rows = read(self.first, self.first + self.matrix.outputs)
+        if isinstance(rows, Codes):
+            self.matrix.fill_codes(*rows)
+        else:
+            self.matrix.fill(rows)
+
+
 class Packer:
     """With `exact`, no product rounds its activations to bfloat16."""
 
     def __init__(self, *, exact: bool = False) -> None:
         self._arena, self._exact = extension().Arena(), exact
 
-    def pack(self, module: nn.Module, bits: int, twin: nn.Module | None = None) -> nn.Module:
-        """With `bits`, quantises on the way. A `twin` is a packed module with the very same weights."""
-        kind, bias = kind_of(module), module.get("bias")
-        if kind == "SwitchLinear":
-            experts = range(len(module.weight))
-            return PackedExperts(
-                [self._matrix(module, bits, None if bias is None else bias[e], e) for e in experts]
-            )
-        if kind == "ShardedToAllLinear":
-            return PackedSummedLinear(self._matrix(module, bits, None), module.group, bias)
-        matrix = self._matrix(module, bits, bias) if twin is None else twin.matrix
-        packed = PackedEmbedding(matrix) if kind == "Embedding" else PackedLinear(matrix)
-        if kind in ("Conv2d", "Conv3d"):
-            packed = PackedPatches(matrix, tuple(module.weight.shape[1:-1]))
-        if bias is not None:
-            packed.bias = bias  # the matrix adds its own copy; this is for models that read it
+    def pack(self, module: nn.Module, bits: int) -> nn.Module:
+        """In one go. With `bits`, quantises on the way."""
+        table = table_of(module)
+        packed, pieces = self.lay_out(module, quantised(module, bits) if bits else table.coding)
+        read = table.open()
+        for piece in pieces:
+            piece.fill(read)
         return packed
 
-    def _matrix(self, module: nn.Module, bits: int, bias: mx.array | None, expert: int | None = None) -> Any:
-        def part(name: str) -> mx.array:
-            array = module[name] if expert is None else module[name][expert]
-            return array.reshape(len(array), -1)
+    def lay_out(self, module: nn.Module, coding: Coding) -> tuple[nn.Module, list[Piece]]:
+        """The packed module, whose weights are zeros until its pieces are filled."""
+        if coding.format not in extension().Format.__members__:
+            raise ValueError("weights must be float32, float16 or bfloat16")
+        kind, shape, bias = kind_of(module), module.weight.shape, module.get("bias")
+        count = shape[0] if kind == "SwitchLinear" else 1
+        outputs, inputs = row_count(shape) // count, module.weight.size // row_count(shape)
+        if "scales" in module:
+            inputs = module.scales.shape[-1] * module.group_size
+        layout = extension().Format[coding.format], min(coding.group, _LARGEST_BLOCK), outputs, inputs
+        matrices = [extension().Matrix(self._arena, *layout) for _ in range(count)]
+        pieces = [piece for e, matrix in enumerate(matrices) for piece in _cut(matrix, e * outputs)]
+        if bias is not None and kind != "ShardedToAllLinear":
+            for matrix, row in zip(matrices, bias.reshape(count, -1).tolist(), strict=True):
+                matrix.set_bias(row)
+        return around(module, [matrix.exact() for matrix in matrices] if self._exact else matrices), pieces
 
-        if getattr(module, "mode", None) == "mxfp4":
-            matrix = self._arena.pack_mxfp4(part("weight"), part("scales"))
-        elif "scales" in module:
-            codes, width = _widen(part("weight"), module.bits, part("scales"), module.group_size)
-            matrix = self._arena.pack_affine(codes, part("scales"), part("biases"), width, module.group_size)
-        else:
-            matrix = self._arena.pack(part("weight"), bits)
-        if bias is not None:
-            matrix.set_bias(bias.tolist())
-        return matrix.exact() if self._exact else matrix
+
+def quantised(module: nn.Module, bits: int) -> Coding:
+    return Coding(f"Q{bits}", 32 if module.weight.shape[-1] % 64 else 64)
 
 
-def _widen(codes: mx.array, bits: int, scales: mx.array, group: int) -> tuple[mx.array, int]:
-    """Codes of other widths fit into 4 or 8 bits unchanged."""
-    if bits in (4, 8):
-        return codes, bits
-    plain = mx.dequantize(codes, mx.ones(scales.shape), mx.zeros(scales.shape), group, bits).astype(mx.uint8)
-    if bits < 4:
-        plain = plain[:, ::2] | plain[:, 1::2] << 4
-    return mx.contiguous(plain).view(mx.uint32), 4 if bits < 4 else 8
+def around(module: nn.Module, matrices: list[Any]) -> nn.Module:
+    """What takes the module's place, given its packed weights."""
+    kind, bias = kind_of(module), module.get("bias")
+    if kind == "SwitchLinear":
+        return PackedExperts(matrices)
+    if kind == "ShardedToAllLinear":
+        return PackedSummedLinear(matrices[0], module.group, bias)
+    packed = PackedEmbedding(matrices[0]) if kind == "Embedding" else PackedLinear(matrices[0])
+    if kind in ("Conv2d", "Conv3d"):
+        packed = PackedPatches(matrices[0], tuple(module.weight.shape[1:-1]))
+    if bias is not None:
+        packed.bias = bias  # the matrix adds its own copy; this is for models that read it
+    return packed
+
+
+def _cut(matrix: Any, first: int) -> list[Piece]:
+    width, outputs = extension().panel_width(), matrix.outputs
+    step = width * max(1, _PIECE_WEIGHTS // (width * matrix.inputs))
+    return [
+        Piece(matrix.slice(row, min(step, outputs - row)), first + row) for row in range(0, outputs, step)
+    ]
 
 
 def _per_axis(value: Any, axes: int) -> tuple[Any, ...]:

@@ -3,24 +3,27 @@
 import contextlib
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ...contracts.backend import Sliced
 from ...kernels import functions, routing, slicing
 from ..loading import weights
 from ..loading.building import build_model
 from ..loading.checkpoints import MlxCheckpoint
+from ..loading.crew import Crew
 from ..state.batch_views import RowArrays, attend_per_row
 
 
 class Network:
-    """Its weights are lazy until `weights.materialise` has run."""
+    """Its weights are lazy until `materialise` has run."""
 
     def __init__(self, checkpoint: MlxCheckpoint, *, native: bool) -> None:
-        self.native, self.vision = native, checkpoint.vision
-        self.model = build_model(checkpoint)
+        self.checkpoint, self.native, self.vision = checkpoint, native, checkpoint.vision
+        self.model, self.find_table = build_model(checkpoint)
         self.language_model: nn.Module = self.model.language_model if self.vision else self.model
         # Gemma 4 attends both ways inside an image only if it is told which tokens are one.
         self.takes_token_types = (
@@ -39,6 +42,19 @@ class Network:
             **(functions.REPLACEMENTS if native else {}),
             "scaled_dot_product_attention": functools.partial(_attention, native),
         }
+
+    def materialise(
+        self, bits: int, threads: int, shard: Callable[["Network"], None] | None = None
+    ) -> Sliced[None]:
+        """With `bits`, quantises the language model. `shard` leaves only one rank's share of it."""
+        reading = weights.Reading(
+            self.checkpoint, self.find_table, Crew(threads, in_step=bool(shard)), not shard
+        )
+        with self.checkpoint.state.unchanged():
+            if shard:
+                yield from weights.replace_stand_ins(self.model, reading)
+                shard(self)
+            yield from weights.materialise(self.model, self.language_model, bits, reading, native=self.native)
 
     @property
     def has_rope_index(self) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 
 from ...contracts.backend import Checkpoint
 from ...errors import ConfigError
+from .crew import Crew, finish
+from .digests import digest
 from .download import locate
 from .families import find_family, names_read
-from .folder import FolderState, read_index, read_json, read_optional_json
+from .folder import FolderState, model_files, read_index, read_json, read_optional_json
 from .sources import Safetensors, WeightSource
 from .translation import Translation, translate
 
@@ -32,10 +34,15 @@ class MlxCheckpoint(Checkpoint):
     def changed(self) -> bool:
         return self.state.changed()
 
+    def digest(self) -> str:
+        """A hash of the weights' files. It reads them the first time that this machine is asked."""
+        with self.state.unchanged():
+            return finish(digest(self.weights.files, Crew()))
+
 
 def fetch(model: str, revision: str | None = None) -> MlxCheckpoint:
     folder = locate(model, revision, functools.partial(_vet, model))
-    state = FolderState(folder)
+    state = FolderState(folder, model_files)
     with state.unchanged():
         checkpoint = _inspect(model, revision, folder, state)
     for notice in checkpoint.translation.notices:

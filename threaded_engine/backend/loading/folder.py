@@ -2,9 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...errors import ConfigError
 
@@ -27,11 +30,18 @@ _DESCRIPTIONS = (
 )
 
 
-class FolderState:
-    """A folder's files as they are now. Take it before reading any of them."""
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int  # a copy can keep the size and the modification time, and reuse the inode
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+
+class FolderState:
+    """A model's files as they are now. Take it before reading any of them."""
+
+    def __init__(self, place: Path, list_files: Callable[[Path], Iterable[Path]]) -> None:
+        self._place, self._list_files = place, list_files
         self._stamps = self._stamp()
 
     def changed(self) -> bool:
@@ -43,25 +53,41 @@ class FolderState:
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         """What is read inside belongs to this state. A change also explains any error in reading."""
-        self._check()
+        self.check()
         try:
             yield
         except Exception:
-            self._check()
+            self.check()
             raise
-        self._check()
+        self.check()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self.changed():
             raise ConfigError(
-                f"the model in {self._folder} cannot be read: its files have changed; reload to take them"
+                f"the model in {self._place} cannot be read: its files have changed; reload to take them"
             )
 
-    def _stamp(self) -> dict[Path, tuple[int, ...]]:
-        paths = [path for pattern in _DESCRIPTIONS for path in self._folder.glob(pattern)]
-        found = {path: path.stat() for path in paths + weight_files(self._folder) if path.exists()}
-        # The change time, since a copy can keep the size and the modification time, and reuse the inode.
-        return {path: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found.items()}
+    def _stamp(self) -> dict[Path, Stamp]:
+        return {path: stamp(path) for path in self._list_files(self._place) if path.exists()}
+
+
+def stamp(path: Path) -> Stamp:
+    found = path.stat()
+    return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def model_files(folder: Path) -> list[Path]:
+    return [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)] + weight_files(folder)
+
+
+def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    """Not from a mapping, which would end the process if the file were cut short meanwhile."""
+    data = np.empty(size, np.uint8)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.data) < size:
+            raise ConfigError(f"the weights file {path} is truncated; fetch it again")
+    return data
 
 
 def read_index(folder: Path) -> dict[str, str]:

@@ -1,30 +1,42 @@
 """Where a model's weights come from."""
 
+import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import mlx.core as mx
+import numpy as np
 
 from ...errors import ConfigError
-from .folder import INDEX, read_index, weight_files
+from ...kernels.tables import Coding, Table, row_count
+from .folder import INDEX, read_bytes, read_index, weight_files
+
+_ITEMS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "U32": np.uint32, "U8": np.uint8}
 
 
 class WeightSource(Protocol):
     """Weights under the names that their publisher or MLX's converter gives them."""
 
+    files: list[Path]
+    nbytes: int
+    stands_in: bool  # whether an array that has a table is only a stand-in of the right shape
+
     @property
     def shapes(self) -> Mapping[str, Sequence[int]]: ...
 
-    @property
-    def nbytes(self) -> int: ...
-
     def arrays(self) -> dict[str, mx.array]:
-        """Lazy: nothing is read until it is evaluated. Only the owner thread may call this."""
+        """Matrices are lazy. Only the owner thread may call this."""
+
+    def table(self, name: str) -> Table | None:
+        """A matrix, to be read in pieces."""
 
 
 class Safetensors:
     """The safetensors files of a folder. Making it reads their headers."""
+
+    stands_in = False
 
     def __init__(self, model: str, folder: Path) -> None:
         paths, index = weight_files(folder), read_index(folder)
@@ -32,11 +44,13 @@ class Safetensors:
             raise ConfigError(f"{model} has no .safetensors weights; convert it with mlx_lm.convert")
         if missing := [path for path in paths if not path.exists()]:
             raise ConfigError(f"{model} lacks the weights file {missing[0].name}")
+        self.files = paths
         self.nbytes = sum(path.stat().st_size for path in paths)
         self.shapes: dict[str, list[int]] = {}
         self._homes: dict[str, Path] = {}
+        self._headers = {path: _read_header(path) for path in paths}
         for path in paths:
-            for name, shape in _read_header(path).items():
+            for name, entry in self._headers[path].items():
                 listed_in = folder / index.get(name, "")
                 if name in self._homes and listed_in not in paths:
                     raise ConfigError(
@@ -44,19 +58,38 @@ class Safetensors:
                         f"{INDEX} that chooses; remove the files that are left over"
                     )
                 if name not in self._homes or listed_in == path:
-                    self.shapes[name], self._homes[name] = shape, path
+                    self.shapes[name], self._homes[name] = entry["shape"], path
 
     def arrays(self) -> dict[str, mx.array]:
         files = {path: cast(dict[str, mx.array], mx.load(str(path))) for path in set(self._homes.values())}
         return {name: files[path][name] for name, path in self._homes.items()}
 
+    def table(self, name: str) -> Table | None:
+        path = self._homes[name]
+        entry = self._headers[path][name]
+        if entry["dtype"] not in _ITEMS or len(entry["shape"]) < 2 or not math.prod(entry["shape"]):
+            return None
+        row_bytes = entry["size"] // row_count(entry["shape"])
 
-def _read_header(path: Path) -> dict[str, list[int]]:
+        def read(first: int, end: int) -> Any:
+            data = read_bytes(path, entry["offset"] + first * row_bytes, (end - first) * row_bytes)
+            return data.view(_ITEMS[entry["dtype"]]).reshape(end - first, -1)
+
+        return Table(Coding(entry["dtype"]), lambda: read)
+
+
+def _read_header(path: Path) -> dict[str, dict[str, Any]]:
+    """The library checks the header, but does not tell where a weight lies."""
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "numpy") as file:
-            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            entries.pop("__metadata__", None)
+            for entry in entries.values():
+                start, end = entry["data_offsets"]
+                entry |= {"offset": file.tell() + start, "size": end - start}
+            return entries
     except (SafetensorError, OSError) as error:
         raise ConfigError(
             f"the weights file {path} is truncated or corrupt ({error}); fetch it again"

@@ -3,7 +3,7 @@ that there is never a second copy of the whole model."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,38 +13,53 @@ from ...contracts.backend import Sliced
 from ...kernels import packing
 from ...kernels.fusion import family
 from ...kernels.layers import PackedExperts, PackedLinear
+from ...kernels.tables import Coding, Finder, table_of
 from ..streams import clear_cache
+from . import stock_weights
 from .bits import bits_for
+from .checkpoints import MlxCheckpoint
+from .crew import Crew
+from .filling import Order, fill
 
-# In bytes and not in time, so that every rank cuts the same slices.
-_SLICE_BYTES = 16 << 20
 _SMALL_ELEMENTS = 1 << 20
 # Their attention scores are not scaled down, so activations in bfloat16 move a log probability by 0.2.
 _AMPLIFY_ROUNDING = ("gemma4", "gemma4_text")
 
 Place = tuple[Any, Any, str]  # a container, a key in it, and the path from the model
+# The convertible modules, grouped if they share their weights, and what to quantise each group to.
+Plan = list[tuple[list[Place], Coding | None]]
 
 
-def materialise(model: nn.Module, language_model: nn.Module, bits: int, *, native: bool) -> Sliced[None]:
+class Reading(NamedTuple):
+    checkpoint: MlxCheckpoint
+    find: Finder
+    crew: Crew
+    whole: bool  # and not a rank's share
+
+
+def materialise(
+    model: nn.Module, language_model: nn.Module, bits: int, reading: Reading, *, native: bool
+) -> Sliced[None]:
     """With `bits`, quantises the language model. An image encoder stays as it is: it is bound by
     arithmetic, and loses more."""
-    read = 0
-    for size in _convert_modules(model, language_model, bits, native):
-        read += size
-        if read >= _SLICE_BYTES:
-            read = 0
-            clear_cache()
-            yield
+    plan = _plan(model, language_model, bits)
+    if native:
+        orders = yield from _lay_out(plan, reading, exact=family(language_model) in _AMPLIFY_ROUNDING)
+        yield from fill(orders, reading.crew, reading.checkpoint if reading.whole else None)
+    else:
+        yield from _convert_for_stock(plan, reading)
     for container, key, _ in list(_walk(model, "", mx.array)):
         array = container[key]
         # Activations are float32 on the kernels, and some models take their dtype from a norm's.
         if native and mx.issubdtype(array.dtype, mx.floating) and array.size <= _SMALL_ELEMENTS:
             container[key] = array.astype(mx.float32)
         mx.eval(container[key])
-        read += array.nbytes
-        if read >= _SLICE_BYTES:
-            read = 0
-            yield
+        yield from reading.crew.pause()
+
+
+def replace_stand_ins(model: nn.Module, reading: Reading) -> Sliced[None]:
+    """For code that is about to compute with the weights."""
+    return _convert_for_stock(_plan(model, model, 0), reading)
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -62,43 +77,50 @@ def discard(model: nn.Module) -> None:
         vars(module).pop("experts", None)
 
 
-def _convert_modules(model: nn.Module, language_model: nn.Module, bits: int, native: bool) -> Iterator[int]:
-    """Yields the bytes read as it goes."""
-    if not native and not bits:
-        return
-    packer = packing.Packer(exact=family(language_model) in _AMPLIFY_ROUNDING) if native else None
-    for places, width in _plan(model, language_model, bits):
-        twin = None
+def _lay_out(plan: Plan, reading: Reading, *, exact: bool) -> Sliced[list[Order]]:
+    packer, orders = packing.Packer(exact=exact), []
+    for places, coding in plan:
+        (container, key, path), *twins = places
+        table = table_of(container[key], reading.find)
+        coding = table.coding if table.coding.group or not coding else coding
+        packed, pieces = packer.lay_out(container[key], coding)
+        container[key] = packed
+        for container, key, _ in twins:
+            container[key] = packing.around(container[key], [packed.matrix])
+        orders.append(Order(path, table, coding, pieces))
+        yield from reading.crew.pause()
+    return orders
+
+
+def _convert_for_stock(plan: Plan, reading: Reading) -> Sliced[None]:
+    for places, coding in plan:
         for container, key, _ in places:
-            module = container[key]
-            mx.eval(module.parameters())
-            size = module.weight.nbytes
-            yield size // 2
-            if packer:
-                twin = container[key] = packer.pack(module, width, twin)
-            elif width:
-                group = 32 if module.weight.shape[-1] % 64 else 64
-                container[key] = module.to_quantized(group_size=group, bits=width)
-                mx.eval(container[key].parameters())
-            del module
-            yield size // 2
+            if reading.checkpoint.weights.stands_in and (table := reading.find(container[key].weight)):
+                container[key] = yield from stock_weights.read_in(container[key], table, reading.crew)
+            if coding and "scales" not in container[key]:
+                container[key] = yield from stock_weights.quantise(container[key], coding, reading.crew)
+            clear_cache()
 
 
-def _plan(model: nn.Module, language_model: nn.Module, bits: int) -> list[tuple[list[Place], int]]:
-    """The convertible modules, grouped if they share their weights, and the bits for each group."""
+def _plan(model: nn.Module, language_model: nn.Module, bits: int) -> Plan:
     language_parts = {id(module) for module in language_model.modules()}
     groups: dict[object, list[Place]] = defaultdict(list)
-    widths: dict[object, int] = {}
+    codings: dict[object, Coding | None] = {}
     for container, key, path in _walk(model, "", nn.Module):
         module = container[key]
         if kind := packing.kind_of(module):
             shareable = kind in ("Linear", "Embedding") and "bias" not in module
             group = id(module.weight) if shareable else path
             groups[group].append((container, key, path))
-            widths[group] = (
-                bits_for(language_model, module, path, bits) if id(module) in language_parts else 0
+            codings[group] = _coding(
+                language_model, module, path, bits if id(module) in language_parts else 0
             )
-    return [(places, widths[group]) for group, places in groups.items()]
+    return [(places, codings[group]) for group, places in groups.items()]
+
+
+def _coding(language_model: nn.Module, module: nn.Module, path: str, bits: int) -> Coding | None:
+    width = bits_for(language_model, module, path, bits)
+    return packing.quantised(module, width) if width else None
 
 
 def _walk(container: Any, path: str, kind: type) -> Iterator[Place]:

@@ -22,7 +22,7 @@ enum class Activation { Silu, Gelu, GeluTanh, Sigmoid, Softplus, Exp };
 //   MXFP4     per block of 32 inputs: codes as in Q4, then a row of exponents, a byte each.
 struct Panels {
   Format format;
-  int block;  // inputs that share a scale: 32 or 64; 0 if not quantised
+  int block;  // inputs that share a scale: 32 or 64, or 16 in Q8; 0 if not quantised
   long outputs, inputs;
   long panel_bytes;
   std::byte* data;

@@ -1,6 +1,8 @@
 // The Python bindings. Import mlx.core first: that loads the libmlx that this module links to.
 #include "binding/module.h"
 
+#include <nanobind/ndarray.h>
+
 #include "base/dispatch.h"
 
 namespace nb = nanobind;
@@ -10,58 +12,62 @@ using ops::Array, ops::MaybeArray;
 
 namespace {
 
-Array evaluated(const Array& a) {
-  Array result = dense(a, a.dtype());
-  result.eval();
-  return result;
-}
+// Some rows of a matrix, or of its scales, from NumPy.
+using Rows = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-Numbers numbers_of(const Array& a) {
-  require(a.dtype() == mx::float32 || a.dtype() == mx::float16 || a.dtype() == mx::bfloat16,
+// NumPy has no bfloat16, so uint16 stands for it.
+Numbers numbers_of(const Rows& rows) {
+  if (rows.dtype() == nb::dtype<uint16_t>()) return {Format::BF16, rows.data()};
+  require(rows.dtype().code == nb::dtype<float>().code && rows.itemsize() <= 4,
           "weights must be float32, float16 or bfloat16");
-  return {a.dtype() == mx::float32   ? Format::F32
-          : a.dtype() == mx::float16 ? Format::F16
-                                     : Format::BF16,
-          a.data<char>()};
+  return {rows.itemsize() == 4 ? Format::F32 : Format::F16, rows.data()};
 }
 
-Matrix pack(Arena& arena, const Array& lazy_weights, int bits) {
-  require(lazy_weights.ndim() == 2, "a matrix has two axes");
-  const Array weights = evaluated(lazy_weights);
-  const auto pool = current_pool();
-  std::lock_guard lock(pool->in_use);
-  return bits ? Matrix::quantize(*pool, arena, weights.shape(0), weights.shape(1), bits, numbers_of(weights))
-              : Matrix::dense(*pool, arena, weights.shape(0), weights.shape(1), numbers_of(weights));
+bool has_shape(const Rows& rows, long count, long length) {
+  return long(rows.shape(0)) == count && long(rows.shape(1)) == length;
 }
 
-Matrix pack_affine(Arena& arena, const Array& lazy_codes, const Array& lazy_scales, const Array& lazy_offsets,
-                   int bits, int group) {
-  const Array codes = evaluated(lazy_codes), scales = evaluated(lazy_scales),
-              offsets = evaluated(lazy_offsets);
-  require(codes.ndim() == 2 && codes.dtype() == mx::uint32 && scales.ndim() == 2 &&
-              scales.shape() == offsets.shape() && scales.shape(0) == codes.shape(0) &&
-              long(scales.shape(1)) * group * bits == codes.shape(1) * 32L,
-          "codes, scales and offsets do not fit each other");
-  const auto pool = current_pool();
-  std::lock_guard lock(pool->in_use);
-  return Matrix::affine(*pool, arena, codes.shape(0), long(scales.shape(1)) * group, bits, group,
-                        codes.data<uint32_t>(), numbers_of(scales), numbers_of(offsets));
+void fill(Matrix& matrix, const Rows& weights) {
+  require(has_shape(weights, matrix.outputs(), matrix.inputs()), "the weights do not fit the matrix");
+  matrix.fill(numbers_of(weights));
 }
 
-Matrix pack_mxfp4(Arena& arena, const Array& lazy_codes, const Array& lazy_exponents) {
-  const Array codes = evaluated(lazy_codes), exponents = evaluated(lazy_exponents);
-  require(codes.ndim() == 2 && codes.dtype() == mx::uint32 && exponents.dtype() == mx::uint8 &&
-              exponents.shape() == mx::Shape{codes.shape(0), codes.shape(1) / 4} && codes.shape(1) % 4 == 0,
-          "codes and exponents do not fit each other");
-  const auto pool = current_pool();
-  std::lock_guard lock(pool->in_use);
-  return Matrix::mxfp4(*pool, arena, codes.shape(0), codes.shape(1) * 8L, codes.data<uint32_t>(),
-                       exponents.data<uint8_t>());
+// Without offsets, the scales are the exponents of MXFP4.
+void fill_codes(Matrix& matrix, const Rows& bytes, const Rows& scales, const std::optional<Rows>& offsets) {
+  const long outputs = matrix.outputs(), inputs = matrix.inputs(), groups = scales.shape(1);
+  const Codes codes{static_cast<const uint8_t*>(bytes.data()), long(bytes.nbytes()) * 2 == outputs * inputs};
+  require((codes.paired || long(bytes.nbytes()) == outputs * inputs) && groups && inputs % groups == 0 &&
+              has_shape(scales, outputs, groups) &&
+              (offsets ? has_shape(*offsets, outputs, groups) : groups * 32 == inputs),
+          "codes, scales and offsets do not fit the matrix");
+  offsets ? matrix.fill_affine(codes, inputs / groups, numbers_of(scales), numbers_of(*offsets))
+          : matrix.fill_mxfp4(codes, static_cast<const uint8_t*>(scales.data()));
 }
 
 void bind_weights(nb::module_& m) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::enum_<Format>(m, "Format")
+      .value("F32", Format::F32)
+      .value("F16", Format::F16)
+      .value("BF16", Format::BF16)
+      .value("Q8", Format::Q8)
+      .value("Q4", Format::Q4)
+      .value("MXFP4", Format::MXFP4);
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  m.def("panel_width", [] { return kernels().width; });
+  m.def("is_unread",
+        [](const Array& a) { return a.has_primitive() && std::string(a.primitive().name()) == "Load"; });
+  m.def("is_ready", [](const Array& a) { return a.is_available(); });
   nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<Arena&, Format, int, long, long>())
+      .def("fill", fill, WithoutGil())
+      .def("fill_codes", fill_codes, "codes"_a, "scales"_a, "offsets"_a.none(), WithoutGil())
+      .def(
+          "memory",
+          [](Matrix& matrix) {
+            return nb::ndarray<nb::numpy, uint8_t>(matrix.panels().data, {size_t(matrix.bytes())});
+          },
+          nb::rv_policy::reference_internal)
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("nbytes", &Matrix::bytes)
@@ -71,11 +77,6 @@ void bind_weights(nb::module_& m) {
         require(long(bias.size()) == matrix.outputs(), "the bias does not fit the matrix");
         matrix.set_bias({Format::F32, bias.data()});
       });
-  nb::class_<Arena>(m, "Arena")
-      .def(nb::init<>())
-      .def("pack", pack, "weights"_a, "bits"_a = 0, WithoutGil())
-      .def("pack_affine", pack_affine, WithoutGil())
-      .def("pack_mxfp4", pack_mxfp4, WithoutGil());
   nb::class_<ops::Experts>(m, "Experts")
       .def_prop_ro("matrices", [](const ops::Experts& experts) { return *experts.shared; })
       .def("__init__", [](ops::Experts* self, std::vector<Matrix> matrices) {

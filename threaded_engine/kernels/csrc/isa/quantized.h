@@ -120,6 +120,15 @@ template <int Bits, class Dot, class Line = Affine> struct QuantizedWeights {
     uint32_t start;
   };
 
+  // Only bytes come in blocks of 16, which GGUF's Q6_K has.
+  template <class Body> static TE_INLINE void with_block(const Panels& w, Body body) {
+    if (w.block == 64) return body(Count<64>{});
+    if constexpr (Bits == 8) {
+      if (w.block == 16) return body(Count<16>{});
+    }
+    body(Count<32>{});
+  }
+
   static long operand_bytes(const Panels& w) {
     return w.inputs / w.block * (w.block * kInputBytes + sizeof(Footer));
   }
@@ -149,7 +158,8 @@ template <int Bits, class Dot, class Line = Affine> struct QuantizedWeights {
 
   static void make_operand(const Panels& w, const float* x, std::byte* operand) {
     for (long k = 0; k < w.inputs; k += w.block, operand += w.block * kInputBytes + sizeof(Footer)) {
-      w.block == 64 ? quantize_block<64>(x + k, operand) : quantize_block<32>(x + k, operand);
+      with_block(
+          w, [&](auto block) __attribute__((always_inline)) { quantize_block<block.value>(x + k, operand); });
     }
   }
 
@@ -217,11 +227,9 @@ template <int Bits, class Dot, class Line = Affine> struct QuantizedWeights {
   static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
                             const std::byte* panel, Prefetcher ahead) {
     const std::byte* end = panel + w.panel_bytes;
-    if (w.block == 64) {
-      while (panel < end) add_block<64>(sums, x, stride, panel, ahead);
-    } else {
-      while (panel < end) add_block<32>(sums, x, stride, panel, ahead);
-    }
+    with_block(w, [&](auto block) __attribute__((always_inline)) {
+      while (panel < end) add_block<block.value>(sums, x, stride, panel, ahead);
+    });
   }
 };
 

@@ -24,23 +24,37 @@ long bytes_per_panel(Format format, int block, long inputs) {
   }
 }
 
-Format quantized_format(int bits, int group, long inputs) {
-  if ((bits != 4 && bits != 8) || (group != 32 && group % kLargestBlock) || group <= 0 || inputs % group) {
-    throw std::invalid_argument("the kernels take 4 or 8 bits, in whole groups of 32, 64 or 128");
-  }
-  return bits == 8 ? Format::Q8 : Format::Q4;
+long checked_panel_bytes(Format format, int block, long inputs) {
+  const bool affine = format == Format::Q8 || format == Format::Q4;
+  const bool known = affine ? block == 32 || block == 64 || (block == 16 && format == Format::Q8)
+                            : block == (format == Format::MXFP4 ? 32 : 0);
+  require(known && (!block || inputs % block == 0), "the kernels cannot cut this matrix into such blocks");
+  return bytes_per_panel(format, block, inputs);
 }
 
 // Where each of a word's inputs sits within it: see CodeLayout.
 struct CodePlaces {
-  int count, shifts[8];
+  int count, lanes, shifts[8];
   uint32_t flip;
 
   explicit CodePlaces(int bits) : count(32 / bits) {
     const CodeLayout layout = bits == 8 ? kernels().q8 : kernels().q4;
     for (int i = 0; i < count; i++)
       shifts[i] = i % layout.lanes * (32 / layout.lanes) + i / layout.lanes * bits;
-    flip = layout.flip;
+    lanes = layout.lanes, flip = layout.flip;
+  }
+
+  uint32_t word_of(const uint8_t* codes) const {
+    uint32_t word = 0;
+    if (lanes == 4) {  // a field is then four codes just as they lie in memory
+      uint32_t upper = 0;
+      std::memcpy(&word, codes, 4);
+      if (count == 8) std::memcpy(&upper, codes + 4, 4);
+      word |= upper << 4;
+    } else {
+      for (int i = 0; i < count; i++) word |= uint32_t(codes[i]) << shifts[i];
+    }
+    return word ^ flip;
   }
 
   static const CodePlaces& of(int bits) {
@@ -49,8 +63,12 @@ struct CodePlaces {
   }
 };
 
-void unpack_nibbles(const uint8_t* bytes, int count, uint8_t* codes) {
-  for (int i = 0; i < count / 2; i++) codes[2 * i] = bytes[i] & 15, codes[2 * i + 1] = bytes[i] >> 4;
+// `count` codes from number `first` on, a byte each; in `spare` if they have to be moved.
+const uint8_t* spread(Codes codes, long first, int count, uint8_t* spare) {
+  if (!codes.paired) return codes.bytes + first;
+  const uint8_t* pairs = codes.bytes + first / 2;
+  for (int i = 0; i < count / 2; i++) spare[2 * i] = pairs[i] & 15, spare[2 * i + 1] = pairs[i] >> 4;
+  return spare;
 }
 
 }  // namespace
@@ -62,7 +80,7 @@ float Numbers::operator[](long index) const {
 }
 
 Matrix::Matrix(Arena& arena, Format format, int block, long outputs, long inputs)
-    : panels_{format, block, outputs, inputs, bytes_per_panel(format, block, inputs), nullptr, nullptr} {
+    : panels_{format, block, outputs, inputs, checked_panel_bytes(format, block, inputs), nullptr, nullptr} {
   if (outputs <= 0 || inputs <= 0) throw std::invalid_argument("a matrix must not be empty");
   storage_ = arena.allocate(bytes());
   panels_.data = storage_.get();
@@ -75,13 +93,6 @@ template <class T> T* Matrix::cell(long output, long row) const {
          output % width;
 }
 
-template <class Fill> void Matrix::fill_rows(Pool& pool, const Fill& fill) {
-  const long width = kernels().width;
-  pool.run(panel_count(), [&](long panel, Scratch&) {
-    for (long n = panel * width; n < std::min(outputs(), (panel + 1) * width); n++) fill(n);
-  });
-}
-
 // Where a quantised block of the output's panel begins: rows of codes, then its line.
 std::byte* Matrix::block_at(long output, long index) const {
   return panels_.data + output / kernels().width * panels_.panel_bytes +
@@ -89,14 +100,11 @@ std::byte* Matrix::block_at(long output, long index) const {
 }
 
 void Matrix::write_codes(long output, long index, const uint8_t* codes) {
-  const CodePlaces& places = CodePlaces::of(bits());
+  const CodePlaces places = CodePlaces::of(bits());
   const long width = kernels().width;
   uint32_t* words = reinterpret_cast<uint32_t*>(block_at(output, index)) + output % width;
-  for (long row = 0; row < block_words(); row++) {
-    uint32_t word = 0;
-    for (int i = 0; i < places.count; i++) word |= uint32_t(*codes++) << places.shifts[i];
-    words[row * width] = word ^ places.flip;
-  }
+  for (long row = 0, rows = block_words(); row < rows; row++)
+    words[row * width] = places.word_of(codes + row * places.count);
 }
 
 // The place of `output` in the line of a block: its scale or its exponent.
@@ -112,73 +120,60 @@ void Matrix::write_block(long output, long index, const uint8_t* codes, float sc
   line[kernels().width] = to_stored_scale(offset);
 }
 
-Matrix Matrix::dense(Pool& pool, Arena& arena, long outputs, long inputs, Numbers weights) {
-  Matrix matrix(arena, weights.format, 0, outputs, inputs);
-  const long width = kernels().width;
-  matrix.fill_rows(pool, [&](long n) {
-    if (weights.format == Format::F32) {
-      float* to = matrix.cell<float>(n, 0);
-      for (long k = 0; k < inputs; k++) to[k * width] = weights[n * inputs + k];
-      return;
-    }
-    const uint16_t* from = static_cast<const uint16_t*>(weights.data) + n * inputs;
-    if (weights.format == Format::F16) {
-      Half* to = matrix.cell<Half>(n, 0);
-      for (long k = 0; k < inputs; k++) to[k * width] = from[k];
-      return;
-    }
-    uint32_t* to = matrix.cell<uint32_t>(n, 0);
-    for (long k = 0; k + 1 < inputs; k += 2, to += width) *to = from[k] | uint32_t(from[k + 1]) << 16;
-    if (inputs % 2) *to = from[inputs - 1];
-  });
-  return matrix;
+void Matrix::copy_row(long output, Numbers weights) {
+  const long width = kernels().width, count = inputs();
+  if (weights.format == Format::F32) {
+    float* to = cell<float>(output, 0);
+    for (long k = 0; k < count; k++) to[k * width] = weights[output * count + k];
+    return;
+  }
+  const uint16_t* from = static_cast<const uint16_t*>(weights.data) + output * count;
+  if (weights.format == Format::F16) {
+    Half* to = cell<Half>(output, 0);
+    for (long k = 0; k < count; k++) to[k * width] = from[k];
+    return;
+  }
+  uint32_t* to = cell<uint32_t>(output, 0);
+  for (long k = 0; k + 1 < count; k += 2, to += width) std::memcpy(to, from + k, 4);
+  if (count % 2) *to = from[count - 1];
 }
 
-Matrix Matrix::affine(Pool& pool, Arena& arena, long outputs, long inputs, int bits, int group,
-                      const uint32_t* codes, Numbers scales, Numbers offsets) {
-  const int block = std::min(group, kLargestBlock);
-  Matrix matrix(arena, quantized_format(bits, group, inputs), block, outputs, inputs);
-  matrix.fill_rows(pool, [&](long n) {
-    uint8_t unpacked[kLargestBlock];
-    for (long k = 0; k < inputs; k += block) {
-      const long at = n * inputs + k;
-      const uint8_t* bytes = reinterpret_cast<const uint8_t*>(codes) + at * bits / 8;
-      if (bits == 4) unpack_nibbles(bytes, block, unpacked);
-      matrix.write_block(n, k / block, bits == 4 ? unpacked : bytes, scales[at / group], offsets[at / group]);
-    }
-  });
-  return matrix;
+void Matrix::quantize_row(long output, Numbers weights) {
+  const int block = panels_.block;
+  float values[kLargestBlock];
+  uint8_t codes[kLargestBlock];
+  for (long k = 0; k < inputs(); k += block) {
+    for (int i = 0; i < block; i++) values[i] = weights[output * inputs() + k + i];
+    const Line line = quantize_block(values, block, bits(), codes);
+    write_block(output, k / block, codes, line.scale, line.offset);
+  }
 }
 
-Matrix Matrix::mxfp4(Pool& pool, Arena& arena, long outputs, long inputs, const uint32_t* codes,
-                     const uint8_t* exponents) {
-  constexpr int kBlock = 32;
-  Matrix matrix(arena, Format::MXFP4, kBlock, outputs, inputs);
-  matrix.fill_rows(pool, [&](long n) {
-    uint8_t unpacked[kBlock];
-    for (long index = 0; index < inputs / kBlock; index++) {
-      const long at = n * (inputs / kBlock) + index;
-      unpack_nibbles(reinterpret_cast<const uint8_t*>(codes) + at * kBlock / 2, kBlock, unpacked);
-      matrix.write_codes(n, index, unpacked);
-      *matrix.line_at<uint8_t>(n, index) = exponents[at];
-    }
-  });
-  return matrix;
+void Matrix::fill(Numbers weights) {
+  require(is_affine() || weights.format == panels_.format, "the weights are not in the matrix's format");
+  for (long n = 0; n < outputs(); n++) is_affine() ? quantize_row(n, weights) : copy_row(n, weights);
 }
 
-Matrix Matrix::quantize(Pool& pool, Arena& arena, long outputs, long inputs, int bits, Numbers weights) {
-  const int block = inputs % kLargestBlock ? 32 : kLargestBlock;
-  Matrix matrix(arena, quantized_format(bits, block, inputs), block, outputs, inputs);
-  matrix.fill_rows(pool, [&](long n) {
-    float values[kLargestBlock];
-    uint8_t codes[kLargestBlock];
-    for (long k = 0; k < inputs; k += block) {
-      for (int i = 0; i < block; i++) values[i] = weights[n * inputs + k + i];
-      const Line line = quantize_block(values, block, bits, codes);
-      matrix.write_block(n, k / block, codes, line.scale, line.offset);
+void Matrix::fill_affine(Codes codes, int group, Numbers scales, Numbers offsets) {
+  const int block = panels_.block;
+  require(is_affine() && group % block == 0, "the codes are not in the matrix's format");
+  uint8_t spare[kLargestBlock];
+  for (long n = 0, at = 0; n < outputs(); n++) {
+    for (long index = 0, blocks = inputs() / block; index < blocks; index++, at += block)
+      write_block(n, index, spread(codes, at, block, spare), scales[at / group], offsets[at / group]);
+  }
+}
+
+void Matrix::fill_mxfp4(Codes codes, const uint8_t* exponents) {
+  const int block = panels_.block;
+  require(panels_.format == Format::MXFP4, "the codes are not in the matrix's format");
+  uint8_t spare[kLargestBlock];
+  for (long n = 0, at = 0; n < outputs(); n++) {
+    for (long index = 0, blocks = inputs() / block; index < blocks; index++, at += block) {
+      write_codes(n, index, spread(codes, at, block, spare));
+      *line_at<uint8_t>(n, index) = *exponents++;
     }
-  });
-  return matrix;
+  }
 }
 
 void Matrix::set_bias(Numbers bias) {

@@ -15,16 +15,21 @@ struct Numbers {
   float operator[](long index) const;
 };
 
+// Row-major codes: a byte each or, if `paired`, two to a byte with the first in its low half.
+struct Codes {
+  const uint8_t* bytes;
+  bool paired;
+};
+
 class Matrix {
  public:
-  static Matrix dense(Pool&, Arena&, long outputs, long inputs, Numbers weights);
-  // From MLX's affine format: codes packed into words, and a scale and an offset per group.
-  static Matrix affine(Pool&, Arena&, long outputs, long inputs, int bits, int group, const uint32_t* codes,
-                       Numbers scales, Numbers offsets);
-  // From MLX's mxfp4: codes packed into words, and an exponent per 32 inputs.
-  static Matrix mxfp4(Pool&, Arena&, long outputs, long inputs, const uint32_t* codes,
-                      const uint8_t* exponents);
-  static Matrix quantize(Pool&, Arena&, long outputs, long inputs, int bits, Numbers weights);
+  // All zeros, and not resident until it is filled.
+  Matrix(Arena&, Format, int block, long outputs, long inputs);
+
+  // Each writes every output, on the calling thread. Several threads may each fill a slice.
+  void fill(Numbers weights);  // quantises them, if the format is quantised
+  void fill_affine(Codes, int group, Numbers scales, Numbers offsets);
+  void fill_mxfp4(Codes, const uint8_t* exponents);
 
   void set_bias(Numbers bias);
   // Some of the outputs, in the same memory. `first` must begin a panel.
@@ -43,13 +48,14 @@ class Matrix {
   bool shares_operands_with(const Matrix& other) const;
 
  private:
-  Matrix(Arena&, Format, int block, long outputs, long inputs);
-  template <class Fill> void fill_rows(Pool&, const Fill&);
+  void copy_row(long output, Numbers weights);
+  void quantize_row(long output, Numbers weights);
   template <class T> T* cell(long output, long row) const;
   std::byte* block_at(long output, long index) const;
   template <class T> T* line_at(long output, long index) const;
   void write_codes(long output, long index, const uint8_t* codes);
   void write_block(long output, long index, const uint8_t* codes, float scale, float offset);
+  bool is_affine() const { return panels_.format == Format::Q8 || panels_.format == Format::Q4; }
   int bits() const { return panels_.format == Format::Q8 ? 8 : 4; }
   long block_words() const { return panels_.block * bits() / 32; }
 

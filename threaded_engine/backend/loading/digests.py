@@ -1,0 +1,42 @@
+"""A hash of what some files hold. They are read once; after that their stamps find it on disk."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+from ...contracts.backend import Sliced
+from .crew import Crew
+from .disk_cache import Entry
+from .folder import read_bytes, stamp
+
+_CHUNK_BYTES = 2 << 20
+_CLOCK_TICK_SECONDS = 2  # a file that is younger could change again and keep its stamp
+
+
+def digest(paths: Sequence[Path], crew: Crew) -> Sliced[str]:
+    whole = xxhash.xxh3_128()
+    for path in paths:
+        whole.update((yield from _digest_file(path, crew)).encode())
+    return whole.hexdigest()
+
+
+def _digest_file(path: Path, crew: Crew) -> Sliced[str]:
+    before = stamp(path)
+    entry = Entry("digest", str(path.resolve()), before)
+    if known := entry.load():
+        return known
+    settled = time.time() - before.changed_ns / 1e9 > _CLOCK_TICK_SECONDS
+    chunks = dict.fromkeys(range(0, before.size, _CHUNK_BYTES), b"")
+
+    def hash_chunk(offset: int) -> None:
+        chunks[offset] = xxhash.xxh3_128_digest(
+            read_bytes(path, offset, min(_CHUNK_BYTES, before.size - offset)).data
+        )
+
+    yield from crew.run(hash_chunk, chunks)
+    found = xxhash.xxh3_128_hexdigest(b"".join(chunks.values()))
+    if settled and stamp(path) == before:
+        entry.store(found)
+    return found

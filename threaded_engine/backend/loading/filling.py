@@ -1,0 +1,94 @@
+"""Fills packed matrices: from their tables or, if that is slow and has been done before, from disk."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ...contracts.backend import Sliced
+from ...kernels import extension
+from ...kernels.packing import Piece
+from ...kernels.tables import Coding, Reader, Table
+from ..streams import clear_cache
+from .checkpoints import MlxCheckpoint
+from .crew import Crew
+from .digests import digest
+from .disk_cache import Entry, limit, version_of
+
+
+class Order(NamedTuple):
+    """One module's weights, and where they go."""
+
+    path: str
+    table: Table
+    coding: Coding
+    pieces: list[Piece]
+
+    @property
+    def is_slow(self) -> bool:
+        return self.table.decodes or self.coding != self.table.coding
+
+
+def fill(orders: list[Order], crew: Crew, checkpoint: MlxCheckpoint | None) -> Sliced[None]:
+    """Empties `orders`, so that each table is freed once it is read. Without a checkpoint, keeps nothing."""
+    slow = [piece for order in orders if order.is_slow for piece in order.pieces]
+    *offsets, size = itertools.accumulate((Entry.span(piece.matrix.nbytes) for piece in slow), initial=0)
+    if checkpoint is None or not 0 < size <= limit():
+        return (yield from _from_tables(orders, crew))
+    entry = yield from _entry(orders, crew, checkpoint)
+    records = list(zip(offsets, slow, strict=True))
+    with entry.reading() as read:
+        sound = read is not None and (yield from _from_disk(read, records, crew))
+    if sound:
+        orders[:] = [order for order in orders if not order.is_slow]
+    yield from _from_tables(orders, crew)
+    if not sound:
+        with entry.writing(size) as write:
+            if write:
+                yield from crew.run(lambda record: write(record[0], record[1].matrix.memory()), records)
+            checkpoint.state.check()
+
+
+def _entry(orders: list[Order], crew: Crew, checkpoint: MlxCheckpoint) -> Sliced[Entry]:
+    """The extension holds the quantiser, and a library may rearrange weights as the config says."""
+    content = yield from digest(checkpoint.weights.files, crew)
+    layout = [(order.path, order.coding, len(order.pieces)) for order in orders if order.is_slow]
+    library = "mlx_vlm.version" if checkpoint.vision else "mlx_lm._version"
+    code = version_of(extension().__name__, library, Piece.__module__, f"{__package__}.weight_names")
+    return Entry("weights", content, checkpoint.config, layout, extension().isa(), code)
+
+
+def _from_disk(
+    read: Callable[[int, Any], bool], records: list[tuple[int, Piece]], crew: Crew
+) -> Sliced[bool]:
+    damaged = []
+
+    def read_piece(record: tuple[int, Piece]) -> None:
+        if not read(record[0], memory := record[1].matrix.memory()):
+            memory.fill(0)
+            damaged.append(record)
+
+    yield from crew.run(read_piece, records)
+    return not damaged
+
+
+def _from_tables(orders: list[Order], crew: Crew) -> Sliced[None]:
+    in_files = [(order.table.open(), order.pieces) for order in orders if not order.table.lazy]
+    lazy = deque(order for order in orders if order.table.lazy)
+    orders.clear()
+    yield from crew.run(_fill_piece, ((piece, read) for read, pieces in in_files for piece in pieces))
+    while lazy:
+        yield from _from_memory(lazy.popleft(), crew)
+        clear_cache()
+
+
+def _from_memory(order: Order, crew: Crew) -> Sliced[None]:
+    mx.eval(order.table.lazy)
+    yield from crew.pause()
+    yield from crew.run(_fill_piece, zip(order.pieces, itertools.repeat(order.table.open())))
+
+
+def _fill_piece(job: tuple[Piece, Reader]) -> None:
+    job[0].fill(job[1])
