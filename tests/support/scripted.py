@@ -2,6 +2,7 @@
 changes the answer; or it says a given text, as far as a grammar lets it."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import sys
@@ -75,7 +76,8 @@ class ScriptedRunner:
         reach = (
             0 if "recurrent" in checkpoint.name else WINDOW if "windowed" in checkpoint.name else sys.maxsize
         )
-        self.traits = Traits(footprint(checkpoint.name), "ragged", reach, PAGE)
+        self.traits = Traits(footprint(checkpoint.name), "ragged", reach, PAGE, looks_ahead=True)
+        self.drawn, self.before = {}, {}
 
     def new_cache(self):
         self.caches[cache := next(self.ids)] = ScriptedState()
@@ -102,6 +104,20 @@ class ScriptedRunner:
 
     def forget_images(self):
         pass
+
+    def take_back(self, cache):
+        self.caches[cache] = self.before.pop(cache)
+
+    def launch(self, rows):
+        rows = [
+            dataclasses.replace(row, tokens=[self.drawn[row.cache]]) if row.ahead else row for row in rows
+        ]
+        before = {row.cache: self.caches[row.cache].copy() for row in rows if row.ahead}
+        results = self.run(rows)
+        self.drawn = {row.cache: each[-1].token for row, each in zip(rows, results, strict=True) if row.draws}
+        self.before = before
+        self.backend.steps_ahead += bool(before)
+        return lambda: results
 
     def run(self, rows):
         assert threading.current_thread() is self.backend.owner
@@ -147,7 +163,7 @@ class ScriptedBackend:
 
     def __init__(self):
         self.loaded, self.steps, self.broken = [], [], {"broken"}
-        self.failures = self.step_seconds = self.most_loaded = 0
+        self.failures = self.steps_ahead = self.step_seconds = self.most_loaded = 0
         self.script = self.owner = None
         self.poisoned = lambda runner, row: False  # whether a step with this row fails
         self.gate = threading.Event()

@@ -103,6 +103,9 @@ class Row:
     allowed: bytes | None = None  # a bit per token, lowest first
     targets: Sequence[int] = ()
     tentative: int = 0  # how many of the last tokens are a draft: until the next step, they can be dropped
+    # Its one token is the one that the last launch draws for this cache, and `tokens` only holds its
+    # place. Either every row of a step is ahead, or none.
+    ahead: bool = False
 
     @property
     def wanted(self) -> int:
@@ -116,6 +119,10 @@ class Drawn(NamedTuple):
     top: Sequence[tuple[int, float]] = ()
 
 
+# Waits for a step, and gives each row's targets and then its draws.
+Results: TypeAlias = Callable[[], list[list[Drawn]]]
+
+
 @dataclass(frozen=True)
 class Traits:
     """What loading and probing a model found out."""
@@ -126,6 +133,7 @@ class Traits:
     reach: int = sys.maxsize
     page_tokens: int = 0  # a fork shares its whole pages of this many positions for good; 0 if none
     whole_images: bool = False  # it attends both ways inside an image
+    looks_ahead: bool = False  # it takes rows that are `ahead`
 
 
 class Runner(Protocol):
@@ -153,11 +161,12 @@ class Runner(Protocol):
 
     def forget_images(self) -> None: ...
 
-    def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
-        """For each row, its targets and then its draws.
+    def launch(self, rows: Sequence[Row]) -> Results:
+        """Start a step. After an exception, here or from its results, the rows' caches are fit only to
+        be released."""
 
-        After an exception, the rows' caches are fit only to be released.
-        """
+    def take_back(self, cache: CacheId) -> None:
+        """Undo the cache's last row, which was `ahead`."""
 
     def close(self) -> None: ...
 

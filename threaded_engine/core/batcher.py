@@ -1,13 +1,18 @@
-"""Continuous batching on one loaded model: a step is schedule, run, finish."""
+"""Continuous batching on one loaded model: a step is schedule, run, finish.
+
+While sequences only decode, the next step is launched before this one is finished, so the device does
+not wait for Python. A sequence that turns out to have ended takes its part in that step back.
+"""
 
 import contextlib
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ..config.settings import Footprint, Settings
-from ..contracts.backend import Drawn, Row, Runner, Sliced
+from ..contracts.backend import Drawn, Results, Row, Runner, Sliced
 from ..contracts.output import FinishReason, RequestOutput
 from ..errors import EngineError, describe
 from .caching.cache_keeper import CacheKeeper
@@ -25,6 +30,15 @@ logger = logging.getLogger("threaded_engine")
 _SCORED_LOGITS = 1 << 25
 
 
+@dataclass
+class _Pass:
+    """Rows that have been launched."""
+
+    rows: dict[Sequence, Row]
+    results: Results
+    began: float
+
+
 class Batcher:
     def __init__(self, runner: Runner, settings: Settings, reporter: Reporter) -> None:
         self.runner, self._reporter = runner, reporter
@@ -35,6 +49,7 @@ class Batcher:
         self._cost = StepCost()
         self._speculator: Speculator | None = None
         self._encoding: tuple[Sequence, int, Sliced[bool]] | None = None  # with the image's end
+        self._ahead: _Pass | None = None
         self._outputs: list[RequestOutput] = []
         self.configure(settings, None)
 
@@ -77,10 +92,9 @@ class Batcher:
 
     def step(self) -> None:
         try:
-            plan = self._schedule()
-            self._encode_slice()
-            for rows in _passes(self._rows(plan)):
-                self._run(rows)
+            for running in [self._ahead] if self._ahead else self._run(self._schedule()):
+                self._ahead = self._run_ahead(running)
+                self._finish(running)
         except Exception as error:
             # No request is to blame, and the same fault would only come again.
             logger.exception("a step failed; every request ends with an error")
@@ -149,21 +163,46 @@ class Batcher:
                     rows[sequence] = sequence.next_row(end, drafts.get(sequence, []))
         return rows
 
-    def _run(self, rows: dict[Sequence, Row]) -> None:
-        rows = {sequence: row for sequence, row in rows.items() if not sequence.finish_reason}
-        if not rows:
-            return
-        began = time.perf_counter()
+    def _run(self, plan: Plan[Sequence]) -> Iterator[_Pass]:
+        self._encode_slice()
+        return filter(None, map(self._launch, _passes(self._rows(plan))))
+
+    def _run_ahead(self, running: _Pass) -> _Pass | None:
+        """Drafts and grammars must see a token before the next, and a suspect must run alone."""
+        if self._speculator or not self.runner.traits.looks_ahead:
+            return None
+        plan = self.scheduler.plan_ahead(self._limits)
+        if plan is None or any(
+            s.constraint or s.computed < s.suspect_until or s not in running.rows for s in plan.decodes
+        ):
+            return None
+        self.caches.prefixes.make_way(plan.usage)
+        return self._launch({s: s.row_ahead() for s in plan.decodes if s.remaining > 1})
+
+    def _launch(self, rows: dict[Sequence, Row]) -> _Pass | None:
+        rows, began = _live(rows), time.perf_counter()
         try:
-            results = self.runner.run(list(rows.values()))
+            return _Pass(rows, self.runner.launch(list(rows.values())), began) if rows else None
         except Exception as error:
             logger.exception("a step failed")
             self._recover(rows, error)
+            return None
+
+    def _finish(self, running: _Pass) -> None:
+        rows, began = running.rows, running.began
+        try:
+            results = running.results()
+        except Exception as error:
+            logger.exception("a step failed")
+            self._recover(_live(rows), error)
             return
-        self._cost.observe(sum(len(row.tokens) for row in rows.values()), time.perf_counter() - began)
+        now = time.perf_counter()
+        if self._ahead:
+            self._ahead.began = now
+        self._cost.observe(sum(len(row.tokens) for row in rows.values()), now - began)
         self._reporter.count("steps")
         for (sequence, row), result in zip(rows.items(), results, strict=True):
-            if not sequence.finish_reason:
+            if sequence.cache == row.cache:
                 with self._boundary(sequence):
                     self._finish_row(sequence, row, result, began)
 
@@ -233,6 +272,8 @@ class Batcher:
             self._outputs += request.end(reason, error)
 
     def _retire(self, sequence: Sequence, *, reusable: bool) -> None:
+        if reusable and self._ahead and sequence in _live(self._ahead.rows):
+            self.runner.take_back(self._ahead.rows[sequence].cache)
         self.scheduler.remove(sequence)
         self._detach(sequence, reusable=reusable)
 
@@ -249,8 +290,15 @@ class Batcher:
 
     def _flush(self) -> None:
         self.backlog = min(self.backlog, self.scheduler.waiting)
+        if self._ahead and not _live(self._ahead.rows):
+            self._ahead = None
         outputs, self._outputs = self._outputs, []
         self._reporter.outputs(outputs)
+
+
+def _live(rows: dict[Sequence, Row]) -> dict[Sequence, Row]:
+    """Without the sequences that have since ended or started over."""
+    return {sequence: row for sequence, row in rows.items() if sequence.cache == row.cache}
 
 
 def _passes(rows: dict[Sequence, Row]) -> list[dict[Sequence, Row]]:

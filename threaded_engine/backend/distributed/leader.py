@@ -1,6 +1,7 @@
 """Rank 0: it schedules and samples, and orders the other ranks to do the rest along with it."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import time
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ...contracts.backend import CacheId, Checkpoint, Drawn, ImageSpan, Row, Runner, Sliced, TokenizedPrompt
+from ...contracts.backend import CacheId, Checkpoint, ImageSpan, Results, Row, Runner, Sliced, TokenizedPrompt
 from ...errors import EngineError
 from ..execution.runner import MlxRunner
 from .link import RankLost
@@ -98,7 +99,8 @@ class _LeadingRunner:
 
     def __init__(self, leader: Leader, number: int, shard: MlxRunner) -> None:
         self._leader, self._number, self._shard = leader, number, shard
-        self.traits, self.vocab_size, self.forget_images = shard.traits, shard.vocab_size, shard.forget_images
+        self.traits = dataclasses.replace(shard.traits, looks_ahead=False)  # an order carries its tokens
+        self.vocab_size, self.forget_images = shard.vocab_size, shard.forget_images
         self.earliest, self.blocks = shard.earliest, shard.blocks
 
     def _everywhere(self, method: str, *arguments: int) -> Any:
@@ -121,13 +123,17 @@ class _LeadingRunner:
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         raise AssertionError("a vision model is refused before it is split")
 
-    def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
+    def take_back(self, cache: CacheId) -> None:
+        raise AssertionError("no step is launched ahead")
+
+    def launch(self, rows: Sequence[Row]) -> Results:
         sent = [[row.cache, row.start, row.tokens, row.wanted, row.tentative] for row in rows]
         with self._leader.ordering("step", self._number, sent):
             with self._leader.link.watched():
                 logits = self._shard.advance(rows)
             # The others take no part in this, so a failure here leaves them in step.
-            return self._shard.read(logits, rows)
+            results = self._shard.read(logits, rows)
+        return lambda: results
 
     def close(self) -> None:
         self._leader.drop(self._number)

@@ -1,5 +1,6 @@
 """From a step's rows to their logits: what every way offers, and the way of the model's own code."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,9 +8,9 @@ from typing import Any, Protocol
 import mlx.core as mx
 import numpy as np
 
-from ..state.batch_views import Batch
-from ..state.layers import arrays_of
-from ..state.slots import Piece, State
+from ..state.batch_views import Batch, Part
+from ..state.slots import Piece, State, token_ids
+from ..state.stacks import arrange
 from ..state.stock import StockState
 from ..vision import encoder
 from .network import Network
@@ -26,11 +27,14 @@ class Forward(Protocol):
 
 
 class GeneralForward:
-    """The model's own code on its own caches. `batching` is ragged, decode or single. A piece that
-    ends beyond `horizon` runs alone."""
+    """The model's own code on its own caches. `batching` says what may share a pass: ragged, decode or
+    single. With `stacks`, decoding sequences of like length count as one. A piece that ends beyond
+    `horizon` runs alone."""
 
-    def __init__(self, network: Network, batching: str, horizon: int = sys.maxsize) -> None:
-        self._network, self._batching, self._horizon = network, batching, horizon
+    def __init__(
+        self, network: Network, batching: str, horizon: int = sys.maxsize, *, stacks: bool = False
+    ) -> None:
+        self._network, self._batching, self._horizon, self._stacks = network, batching, horizon, stacks
         self.windowed = False  # whether a batched pass has asked for a sliding window
 
     def new_cache(self) -> StockState:
@@ -40,13 +44,15 @@ class GeneralForward:
         """Prompt positions go first, in passes whose logits are never evaluated: that skips the
         vocabulary projection for them."""
         halves = [self._halve(piece) for piece in pieces]
-        self._run([silent for silent, _ in halves if silent.end > silent.start])
+        for parts in self._passes([Part([silent]) for silent, _ in halves if silent.end > silent.start]):
+            self._run(parts)
         tails = [tail for _, tail in halves if tail.wanted]
         for tail in tails:
             tail.slot.cache.protect(tail)
-        logits = self._run(tails)
-        states = [arrays_of(piece.slot.cache.layers) for piece in pieces]
-        return (mx.concatenate(logits) if len(logits) > 1 else logits[0]) if logits else None, states
+        parts = self._parts(tails)
+        logits = self._wanted_logits(tails, self._passes(parts)) if tails else None
+        stacked = [part.stack.arrays() for part in parts if part.stack]
+        return logits, [stacked, [piece.slot.cache.arrays() for piece in pieces]]
 
     def _halve(self, given: Piece) -> tuple[Piece, Piece]:
         piece = given.slot.cache.begin(given)
@@ -57,24 +63,62 @@ class GeneralForward:
             cut = piece.start
         return piece._replace(end=cut, wanted=0), piece._replace(start=cut)
 
-    def _run(self, pieces: list[Piece]) -> list[mx.array]:
-        together = [piece for piece in pieces if self._joins_batch(piece)]
-        batched = self._run_together(together) if together else None
-        if batched is not None and len(together) == len(pieces):
-            return [batched]
-        results, row = [], 0
-        for piece in pieces:
-            if batched is not None and self._joins_batch(piece):
-                results.append(batched[row : row + piece.wanted])
-                row += piece.end - piece.start
+    def _parts(self, tails: list[Piece]) -> list[Part]:
+        stacked = {tail.slot.cache: tail for tail in tails if self._joins_stack(tail)}
+        stacks = arrange(list(stacked), self._horizon)
+        return [
+            *(Part([stacked[state] for state in states], stack) for stack, states in stacks),
+            *(Part([tail]) for tail in tails if tail.slot.cache not in stacked),
+        ]
+
+    def _joins_stack(self, piece: Piece) -> bool:
+        settled = piece.row.ahead or not (piece.slot.cache.steps_apart or piece.row.tentative)
+        return self._stacks and settled and _decodes(piece) and not piece.has_image
+
+    def _passes(self, parts: list[Part]) -> list[list[Part]]:
+        together, alone = [], []
+        for part in parts:
+            if self._joins_batch(part.pieces[0]):
+                together.append(part)
             else:
-                results.append(self._run_alone(piece)[piece.end - piece.start - piece.wanted :])
-        return results
+                alone.append([part])
+        return [together, *alone] if together else alone
 
     def _joins_batch(self, piece: Piece) -> bool:
-        has_state_and_one_token = piece.start > 0 and piece.end - piece.start == 1
-        allowed = self._batching == "ragged" or (self._batching == "decode" and has_state_and_one_token)
+        allowed = self._batching == "ragged" or (self._batching == "decode" and _decodes(piece))
         return allowed and piece.end <= self._horizon and not piece.has_image
+
+    def _wanted_logits(self, tails: list[Piece], passes: list[list[Part]]) -> mx.array:
+        results = [self._run(parts) for parts in passes]
+        logits = mx.concatenate(results) if len(results) > 1 else results[0]
+        pieces = [piece for parts in passes for part in parts for piece in part.pieces]
+        totals = itertools.accumulate(piece.end - piece.start for piece in pieces)
+        ends = {piece.slot.cache: end for piece, end in zip(pieces, totals, strict=True)}
+        rows = [ends[tail.slot.cache] + back for tail in tails for back in range(-tail.wanted, 0)]
+        return logits if rows == list(range(len(logits))) else logits[mx.array(rows)]
+
+    def _run(self, parts: list[Part]) -> mx.array:
+        """One pass. Returns a row of logits for each token."""
+        first = parts[0]
+        if not first.stack and not self._joins_batch(first.pieces[0]):
+            return self._run_alone(first.pieces[0])
+        network, inputs = self._network, {}
+        pieces = [piece for part in parts for piece in part.pieces]
+        if network.has_rope_index:
+            positions = np.concatenate([encoder.rope_positions(network, piece) for piece in pieces], axis=1)
+            inputs["position_ids"] = mx.array(positions)[..., None]
+        stacks = [part.stack for part in parts if part.stack]
+        for stack in stacks:
+            stack.begin(ahead=pieces[0].row.ahead)
+        # A stack alone needs no views, so the model may do what it likes with its keys.
+        batch = None if first.stack and len(parts) == 1 else Batch(parts)
+        logits = network(token_ids(pieces)[:, None], batch.views if batch else first.layers, **inputs)
+        if batch:
+            batch.finish()
+            self.windowed |= batch.windowed
+        for stack in stacks:
+            stack.rows.advance()
+        return logits.squeeze(1)
 
     def _run_alone(self, piece: Piece) -> mx.array:
         network = self._network
@@ -83,17 +127,7 @@ class GeneralForward:
             inputs["position_ids"] = mx.array(encoder.rope_positions(network, piece))[:, None]
         return network(mx.array([piece.tokens]), piece.slot.cache.layers, **inputs)[0]
 
-    def _run_together(self, pieces: list[Piece]) -> mx.array:
-        network, inputs = self._network, {}
-        batch = Batch(
-            [piece.slot.cache.layers for piece in pieces], [piece.end - piece.start for piece in pieces]
-        )
-        if network.has_rope_index:
-            positions = np.concatenate([encoder.rope_positions(network, piece) for piece in pieces], axis=1)
-            inputs["position_ids"] = mx.array(positions)[..., None]
-        logits = network(
-            mx.array([token for piece in pieces for token in piece.tokens])[:, None], batch.views, **inputs
-        )
-        batch.finish()
-        self.windowed |= batch.windowed
-        return logits.squeeze(1)
+
+def _decodes(piece: Piece) -> bool:
+    """Whether it is one token, after others."""
+    return piece.start > 0 and piece.end - piece.start == 1

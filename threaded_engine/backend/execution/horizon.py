@@ -51,7 +51,7 @@ def find_horizon(
 def _moved(slot: Slot, position: int) -> Slot:
     """A copy, good for one token, that claims to be at `position` but holds only its few keys."""
     state = slot.cache.copy()
-    state.length = position
+    state.length, state.skipped = position, position - state.length
     for leaf in leaves(state.layers):
         if isinstance(kind_of(leaf), Whole) and leaf.keys is not None:
             _move(leaf, position)
@@ -60,7 +60,7 @@ def _moved(slot: Slot, position: int) -> Slot:
 
 def _move(cache: Any, position: int) -> None:
     held = cache.keys[:, :, : cache.offset], cache.values[:, :, : cache.offset]
-    cache.offset, cache._idx = position, 0
+    (cache.keys, cache.values), cache.offset, cache._idx = held, position, 0
     cache.make_mask = lambda *_, **__: None
     cache.update_and_fetch = lambda *new: tuple(
         mx.concatenate(list(pair), axis=2) for pair in zip(held, new, strict=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,11 +10,9 @@ from ...contracts.backend import Drawn
 _GROUP = 256
 
 
-def score(logits: mx.array, tokens: Sequence[int], alternatives: int) -> list[Drawn]:
+def score(logits: NDArray[np.float32], tokens: Sequence[int], alternatives: int) -> list[Drawn]:
     """Each token's log probability under its row, and the row's likeliest tokens."""
-    mx.eval(logits := logits.astype(mx.float32))
-    rows = np.asarray(logits)
-    return [_score_row(row, token, alternatives) for row, token in zip(rows, tokens, strict=True)]
+    return [_score_row(row, token, alternatives) for row, token in zip(logits, tokens, strict=True)]
 
 
 def _score_row(logits: NDArray[np.float32], token: int, alternatives: int) -> Drawn:

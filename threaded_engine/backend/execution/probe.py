@@ -4,6 +4,9 @@ fused    one native operation for the whole step
 ragged   any mix of prompt chunks, drafts and decodes in one pass
 decode   single tokens share a pass; longer runs take one each (recurrent layers)
 single   one sequence per pass
+
+Apart from that, it finds whether decoding sequences can be stacked: see state/stacks.py. A model that
+can only do that, a stack to a pass, counts as `decode`.
 """
 
 import mlx.core as mx
@@ -12,6 +15,7 @@ from ...config.settings import Footprint
 from ...contracts.backend import Sliced, Traits
 from ...errors import EngineError
 from ..loading import weights
+from ..state.layers import Windowed, kind_of
 from ..state.slots import Slot
 from .forward import Forward, GeneralForward
 from .fused import try_fused
@@ -56,11 +60,34 @@ def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forwa
 
     if fused := (yield from try_fused(network, trial, masks_window=forward.windowed)):
         return fused, fused.traits(footprint.weight_bytes)
-    if batching != "single":
+    # Padding changes the order of a sum, and the native kernels promise a ragged model the same bits.
+    stacks = not (network.native and batching == "ragged") and (
+        yield from _can_stack(network, slots, trials["decode"], tolerance)
+    )
+    if stacks or batching != "single":
+        forward = GeneralForward(network, batching, stacks=stacks)
         horizon = yield from find_horizon(forward, single, slots[0], context, tolerance)
-        batching = batching if horizon else "single"
-        forward = GeneralForward(network, batching, horizon)
-    return forward, Traits(footprint, batching, slots[0].cache.reach, whole_images=network.whole_images)
+        forward = GeneralForward(network, batching, horizon, stacks=stacks)
+        batching = "single" if not horizon else "decode" if batching == "single" else batching
+    reach = slots[0].cache.reach
+    return forward, Traits(footprint, batching, reach, whole_images=network.whole_images, looks_ahead=stacks)
+
+
+def _can_stack(network: Network, slots: list[Slot], trial: Trial, tolerance: float) -> Sliced[bool]:
+    """Tries a stack of one, and one with padding. Windows are narrowed, so that a few tokens pass them."""
+    stacking, single = GeneralForward(network, "single", stacks=True), GeneralForward(network, "single")
+    slots = _copies(slots)
+    windows = [leaf for slot in slots for leaf in slot.cache.leaves if isinstance(kind_of(leaf), Windowed)]
+    for leaf in windows:
+        leaf.max_size = len(_SEEN[0])
+    if windows:
+        trial = trial._replace(expected=feed(single, _copies(slots), trial.following))
+    for count in (1, len(slots)):
+        yield
+        first = Trial(trial.seen[:count], trial.following[:count], trial.expected[:count])
+        if not first.agrees(stacking, _copies(slots[:count]), tolerance):
+            return False
+    return True
 
 
 def _copies(slots: list[Slot]) -> list[Slot]:

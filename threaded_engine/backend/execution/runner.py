@@ -7,14 +7,23 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...contracts.backend import Block, CacheId, Drawn, ImageSpan, Row, Sliced, TokenizedPrompt, Traits
+from ...contracts.backend import (
+    Block,
+    CacheId,
+    Drawn,
+    ImageSpan,
+    Results,
+    Row,
+    Sliced,
+    TokenizedPrompt,
+    Traits,
+)
 from ..state.slots import Piece, Slot
 from ..streams import clear_cache
 from ..vision.encoder import ImageEncoder
 from .forward import Forward
-from .logprobs import score
 from .network import Network
-from .sampler import sample
+from .reading import Reading
 
 # MLX keeps freed buffers for reuse, and growing caches free ones of ever new sizes.
 _MOST_IDLE_BUFFER_BYTES = 256 << 20
@@ -78,19 +87,45 @@ class MlxRunner:
     def forget_images(self) -> None:
         self._encoder.cache.clear()
 
+    def take_back(self, cache: CacheId) -> None:
+        self._slot(cache).cache.take_back()
+
+    def launch(self, rows: Sequence[Row]) -> Results:
+        pieces = self._pieces(rows)
+        logits, rest = self._build(pieces)
+        reading = Reading(logits, pieces, native=self._network.native)
+        mx.async_eval(reading.arrays, rest)
+        if self.traits.looks_ahead and all(len(row.tokens) == row.draws == 1 for row in rows):
+            rest = None  # the next step may be writing to those arrays by the time this one is read
+
+        def results() -> list[list[Drawn]]:
+            mx.eval(reading.arrays, rest)
+            _trim_idle_buffers()
+            return reading.results()
+
+        return results
+
     def advance(self, rows: Sequence[Row]) -> mx.array | None:
-        """Run the rows through the model. Returns the logits, if any row wants them, for `read`."""
-        logits, rest = self._launch(rows)
+        """The first half of a step, for ranks: the logits, if any row wants them."""
+        logits, rest = self._build(self._pieces(rows))
         mx.eval(logits, rest)
         _trim_idle_buffers()
         return logits
 
-    def _launch(self, rows: Sequence[Row]) -> tuple[mx.array | None, Any]:
+    def read(self, logits: mx.array | None, rows: Sequence[Row]) -> list[list[Drawn]]:
+        reading = Reading(logits, self._pieces(rows), native=self._network.native)
+        mx.eval(reading.arrays)
+        return reading.results()
+
+    def _pieces(self, rows: Sequence[Row]) -> list[Piece]:
+        return [Piece.whole(self._slot(row.cache), row) for row in rows]
+
+    def _build(self, pieces: list[Piece]) -> tuple[mx.array | None, Any]:
         """The logits, if any row wants them, and the rest of the work. Neither is done yet."""
-        pieces = [Piece.whole(self._slot(row.cache), row) for row in rows]
         assert all(piece.start == piece.slot.length for piece in pieces)
         logits, rest = self._forward(pieces)
-        mx.async_eval(logits, rest)
+        if not pieces[0].row.ahead:  # the device is idle, and need not wait for the sampler's graph
+            mx.async_eval(logits, rest)
         for slot, row, _, end, _ in pieces:
             for span in row.prompt.images:
                 if span.end <= end:
@@ -98,31 +133,6 @@ class MlxRunner:
         if logits is not None and logits.shape[-1] > self.vocab_size:
             logits = logits[:, : self.vocab_size]
         return logits, rest
-
-    def run(self, rows: Sequence[Row]) -> list[list[Drawn]]:
-        logits, rest = self._launch(rows)
-        results = self.read(logits, rows)
-        mx.eval(rest)
-        _trim_idle_buffers()
-        return results
-
-    def read(self, logits: mx.array | None, rows: Sequence[Row]) -> list[list[Drawn]]:
-        if logits is None:
-            return [[] for _ in rows]
-        results: list[list[Drawn]] = []
-        drawing: list[int] = []
-        for row, end in zip(rows, itertools.accumulate(row.wanted for row in rows), strict=True):
-            start, alternatives = end - row.wanted, row.sampling.prompt_logprobs or 0
-            results.append(
-                score(logits[start : end - row.draws], row.targets, alternatives) if row.targets else []
-            )
-            drawing += range(end - row.draws, end)
-        if drawing:
-            logits = logits[mx.array(drawing)] if len(drawing) < len(logits) else logits
-            drawn = iter(sample(logits, rows, native=self._network.native))
-            for row, result in zip(rows, results, strict=True):
-                result += itertools.islice(drawn, row.draws)
-        return results
 
     def close(self) -> None:
         assert_owner(self._owner)

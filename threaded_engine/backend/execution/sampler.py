@@ -4,8 +4,8 @@ A draw is a race. Token i finishes at time E_i / p_i, where E_i is exponential n
 from the request's seed, the position and i; the first to finish has probability p_i. So a draw does
 not depend on the batch, and a small change in the logits changes it only at a near tie.
 
-For top-p nothing is sorted. If the winner is outside the nucleus, so is every token that is no
-likelier, and the race goes on among the rest. csrc/isa/sampling.h is the same method, natively.
+Nothing here waits for the device, so the next step can be built on tokens that are not yet computed.
+csrc/isa/sampling.h draws the same tokens natively.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ...contracts.backend import Drawn, Row
+from ...contracts.backend import Row
 from ...kernels import extension
-from .logprobs import score
 
 _WORD = 2**32 - 1
 _LONG = 2**64 - 1
@@ -30,22 +29,18 @@ class Draw(NamedTuple):
     key: int
 
 
-def sample(logits: mx.array, rows: Sequence[Row], *, native: bool) -> list[Drawn]:
-    """One result per row of `logits`: each of `rows` has `draws` of them."""
+def sample(logits: mx.array, rows: Sequence[Row], unread: mx.array | None, *, native: bool) -> mx.array:
+    """One token per row of `logits`: each of `rows` has `draws` of them. If the rows were launched
+    ahead, `unread` has the token of each."""
     places = [(row, len(row.tokens) - row.draws + j + 1) for row in rows for j in range(row.draws)]
-    logits = logits.astype(mx.float32)
-    adjusted = logits
     if any(map(_needs_adjusting, rows)):
-        adjusted = mx.stack([_adjust(logits[i], row, seen) for i, (row, seen) in enumerate(places)])
-    draws = [_draw_for(row, seen) for row, seen in places]
-    mx.eval(drawn := (extension().sample if native else race)(adjusted, draws))
-    tokens = drawn.tolist()
-    return [
-        Drawn(token)
-        if (count := row.sampling.top_logprobs) is None
-        else score(logits[i : i + 1], [token], count)[0]
-        for i, (token, (row, _)) in enumerate(zip(tokens, places, strict=True))
-    ]
+        logits = mx.stack(
+            [
+                _adjust(logits[i], row, seen, None if unread is None else unread[i : i + 1])
+                for i, (row, seen) in enumerate(places)
+            ]
+        )
+    return (extension().sample if native else race)(logits, [_draw_for(row, seen) for row, seen in places])
 
 
 def _draw_for(row: Row, seen: int) -> Draw:
@@ -67,27 +62,32 @@ def _needs_adjusting(row: Row) -> bool:
     return bool(row.draws and (row.sampling.penalised or row.sampling.bias or row.allowed is not None))
 
 
-def _penalise(logits: mx.array, row: Row, seen: int) -> mx.array:
+def _penalise(logits: mx.array, row: Row, seen: int, unread: mx.array | None) -> mx.array:
     settings = row.sampling
-    history = np.concatenate([np.asarray(row.history[: row.start], np.int32), row.tokens[:seen]])
+    known = np.array(row.tokens[:seen] if unread is None else [], np.int32)
+    history = np.concatenate([np.asarray(row.history[: row.start], np.int32), known])
     if (penalty := settings.repetition_penalty) != 1:
         used = np.zeros(len(logits), np.bool_)
         used[history] = True
-        repeated = logits[ids := mx.array(np.flatnonzero(used))]
+        ids = mx.array(np.flatnonzero(used), mx.int32)
+        repeated = logits[ids := ids if unread is None else mx.concatenate([ids, unread])]
         logits[ids] = mx.clip(mx.where(repeated > 0, repeated / penalty, repeated * penalty), -1e30, 1e30)
-    output = history[len(row.prompt.token_ids) :]
-    if len(output) and (settings.frequency_penalty or settings.presence_penalty):
-        tokens, counts = np.unique(output.astype(np.int32), return_counts=True)
-        penalties = (counts * settings.frequency_penalty + settings.presence_penalty).astype(np.float32)
-        logits = logits.at[mx.array(tokens)].subtract(mx.array(penalties))
+    frequency, presence = settings.frequency_penalty, settings.presence_penalty
+    if frequency or presence:
+        tokens, counts = np.unique(history[len(row.prompt.token_ids) :], return_counts=True)
+        ids = mx.array(tokens)
+        if len(tokens):
+            logits = logits.at[ids].subtract(mx.array((counts * frequency + presence).astype(np.float32)))
+        if unread is not None:
+            logits = logits.at[unread].subtract(mx.where((ids == unread).any(), 0, presence) + frequency)
     return logits
 
 
-def _adjust(logits: mx.array, row: Row, seen: int) -> mx.array:
+def _adjust(logits: mx.array, row: Row, seen: int, unread: mx.array | None) -> mx.array:
     """Penalties, bias and the grammar's mask, for the token after the row's first `seen`."""
     settings = row.sampling
     if settings.penalised:
-        logits = _penalise(logits, row, seen)
+        logits = _penalise(logits, row, seen, unread)
     if settings.bias:
         logits = logits.at[mx.array(settings.bias.tokens)].add(mx.array(settings.bias.amounts))
     if row.allowed is not None:
@@ -130,17 +130,15 @@ def _race_at_random(logits: mx.array, draws: list[Draw]) -> mx.array:
     noise = -mx.log(((bits >> 9).astype(mx.float32) + 0.5) * 2.0**-23)
     speeds = mx.where(weights >= column(min_ps), weights / noise, 0)
 
-    nucleus = column([p if p < 1 else mx.inf for p in top_ps]) * weights.sum(axis=-1, keepdims=True)
-    winners = speeds.argmax(axis=-1, keepdims=True)
-    while min(top_ps) < 1:
-        likelier = weights > mx.take_along_axis(weights, winners, -1)
-        above = mx.where(likelier, weights, 0).sum(axis=-1, keepdims=True)
-        outside = (above >= nucleus) & (above > 0)
-        if not outside.any().item():
-            break
-        speeds = mx.where(outside & ~likelier, 0, speeds)
-        winners = speeds.argmax(axis=-1, keepdims=True)
-    return winners[:, 0].astype(mx.int32)
+    if min(top_ps) < 1:
+        nucleus = column([p if p < 1 else mx.inf for p in top_ps]) * weights.sum(axis=-1, keepdims=True)
+        ordered = mx.sort(weights, axis=-1)
+        likelier = mx.cumsum(ordered, axis=-1, reverse=True, inclusive=False)
+        outside = (likelier >= nucleus) & (likelier > 0)
+        speeds = mx.where(
+            weights >= mx.where(outside, mx.inf, ordered).min(axis=-1, keepdims=True), speeds, 0
+        )
+    return speeds.argmax(axis=-1).astype(mx.int32)
 
 
 def _mix(x: mx.array) -> mx.array:

@@ -1,24 +1,34 @@
-"""A batch as throwaway views over each sequence's own stock caches.
+"""A batch as throwaway views over the caches of its parts. A part is a sequence, or a stack of them.
 
 The model sees one token per batch row, so its matrix products cover every token of every sequence
-with no padding. Attention puts each sequence's tokens back together, and runs per sequence.
+with no padding. Attention puts each part's tokens back together, and runs per part.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .layers import class_name
+from .layers import Unbatchable, class_name, launches
+from .slots import Piece
+from .stacks import Stack
 
-# Evaluation starts every few layers, so the device works while Python builds the rest of the step.
-_LAYERS_PER_LAUNCH = 4
 
+class Part(NamedTuple):
+    """One piece on its sequence's own caches, or one token for each row of a stack."""
 
-class Unbatchable(Exception):
-    """This kind of cache has no view."""
+    pieces: list[Piece]
+    stack: Stack | None = None
+
+    @property
+    def layers(self) -> list[Any]:
+        return self.stack.layers if self.stack else self.pieces[0].slot.cache.layers
+
+    @property
+    def length(self) -> int:
+        return self.pieces[0].end - self.pieces[0].start
 
 
 @dataclass
@@ -28,7 +38,7 @@ class RowMasks:
 
 @dataclass
 class RowArrays:
-    """Keys or values, one array per sequence."""
+    """Keys or values, one array per part."""
 
     arrays: list[mx.array]
     view: "AttentionView"
@@ -37,7 +47,7 @@ class RowArrays:
 class AttentionView:
     def __init__(self, batch: "Batch", caches: list[Any], launches: bool) -> None:
         self.batch, self.caches, self._launches = batch, caches, launches
-        self.offset = batch.positions(tuple(cache.offset for cache in caches))
+        self.offset = batch.positions(caches)
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> RowMasks:
         self.batch.windowed |= window_size is not None
@@ -55,20 +65,18 @@ class AttentionView:
 
 
 class Batch:
-    def __init__(self, caches: list[list[Any]], lengths: list[int]) -> None:
-        self.lengths = lengths
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts, self.lengths = parts, [part.length for part in parts]
         self.windowed = False  # whether the model asked for a sliding window
-        self._cuts = list(itertools.accumulate(lengths))[:-1]
+        self._ends = list(itertools.accumulate(len(part.pieces) * part.length for part in parts))
         self._positions: dict[tuple[int, ...], mx.array] = {}
         self._recurrent: list[tuple[Any, list[Any]]] = []
-        self.views = [
-            self._view(list(layer), index > 0 and index % _LAYERS_PER_LAUNCH == 0)
-            for index, layer in enumerate(zip(*caches, strict=True))
-        ]
+        layers = zip(*(part.layers for part in parts), strict=True)
+        self.views = [self._view(list(layer), launches(index)) for index, layer in enumerate(layers)]
 
     def _view(self, caches: list[Any], launches: bool) -> Any:
         first = caches[0]
-        if class_name(first) in ("KVCache", "RotatingKVCache"):
+        if class_name(first) in ("KVCache", "RotatingKVCache", "StackedKeys"):
             return AttentionView(self, caches, launches)
         if class_name(first) == "CacheList":
             layers = zip(*(cache.caches for cache in caches), strict=True)
@@ -82,26 +90,36 @@ class Batch:
         raise Unbatchable(class_name(first))
 
     def finish(self) -> None:
-        """Give each sequence its new recurrent state."""
+        """Give each part its new recurrent state."""
         for joined, caches in self._recurrent:
-            for row, cache in enumerate(caches):
+            for cache, (start, end) in zip(caches, itertools.pairwise([0, *self._ends]), strict=True):
                 for slot, state in enumerate(joined.cache):
-                    cache[slot] = None if state is None else mx.contiguous(state[row : row + 1])
+                    cache[slot] = None if state is None else mx.contiguous(state[start:end])
         self.views, self._recurrent = [], []  # a cycle would keep the caches from being written in place
 
-    def positions(self, offsets: tuple[int, ...]) -> mx.array:
+    def positions(self, caches: list[Any]) -> mx.array:
+        pairs = zip(self._parts, caches, strict=True)
+        offsets = tuple(0 if part.stack else cache.offset for part, cache in pairs)
         if offsets not in self._positions:
             runs = (
-                range(offset, offset + length) for offset, length in zip(offsets, self.lengths, strict=True)
+                part.stack.rows.positions.tolist() if part.stack else range(offset, offset + part.length)
+                for part, offset in zip(self._parts, offsets, strict=True)
             )
             self._positions[offsets] = mx.array(list(itertools.chain(*runs)))
         return self._positions[offsets]
 
     def split(self, x: mx.array) -> list[mx.array]:
-        """(tokens, heads, 1, dims) into one (1, heads, length, dims) per sequence."""
-        if x.ndim != 4 or x.shape[0] != sum(self.lengths) or x.shape[2] != 1:
+        """(tokens, heads, 1, dims) into one (sequences, heads, length, dims) per part."""
+        if x.ndim != 4 or x.shape[0] != self._ends[-1] or x.shape[2] != 1:
             raise Unbatchable(f"attention over the shape {x.shape}")
-        return mx.split(x.swapaxes(0, 2), self._cuts, axis=2) if self._cuts else [x.swapaxes(0, 2)]
+        return self._turn(mx.split(x, self._ends[:-1]) if len(self._ends) > 1 else [x])
+
+    def join(self, arrays: list[mx.array]) -> mx.array:
+        arrays = self._turn(arrays)
+        return mx.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+
+    def _turn(self, arrays: list[mx.array]) -> list[mx.array]:
+        return [x.swapaxes(0, 2) if n > 1 else x for x, n in zip(arrays, self.lengths, strict=True)]
 
 
 def attend_per_row(
@@ -125,4 +143,4 @@ def attend_per_row(
         results.append(
             attend(*arrays, mask=row_mask, **options, **({"oldest": cache._idx} if is_ring else {}))
         )
-    return (mx.concatenate(results, axis=2) if len(results) > 1 else results[0]).swapaxes(0, 2)
+    return batch.join(results)

@@ -10,7 +10,17 @@ from ...config.settings import Footprint
 
 # Stock caches grow by this many positions, unless told otherwise.
 _STOCK_GROWTH = 256
-_GROWTH = 64
+GROWTH = 64
+# Evaluation starts every few layers, so the device works while Python builds the rest of the step.
+_LAYERS_PER_LAUNCH = 4
+
+
+class Unbatchable(Exception):
+    """This cache cannot share a pass, or not in this way."""
+
+
+def launches(layer: int) -> bool:
+    return layer > 0 and layer % _LAYERS_PER_LAUNCH == 0
 
 
 def class_name(cache: Any) -> str:
@@ -60,7 +70,7 @@ class Whole(Kind):
     """Keys and values for every position."""
 
     def prepare(self, cache: Any) -> None:
-        cache.step = _GROWTH
+        cache.step = GROWTH
 
     def reach(self, cache: Any) -> int:
         return sys.maxsize
@@ -71,7 +81,7 @@ class Whole(Kind):
     def drop(self, cache: Any, count: int) -> None:
         cache.trim(count)
         # Or the first write to a short fork of a long cache would copy all of it.
-        if cache.keys is not None and cache.keys.shape[2] > cache.offset + 2 * _GROWTH:
+        if cache.keys is not None and cache.keys.shape[2] > cache.offset + 2 * GROWTH:
             _keep_first(cache, cache.offset)
 
 

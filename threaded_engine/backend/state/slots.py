@@ -1,5 +1,6 @@
 """What the runner keeps for each sequence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -45,6 +46,7 @@ class Slot:
     cache: Any  # the State of the forward that made it
     images: dict[int, EncodedImage] = field(default_factory=dict)  # by start, until they are passed
     positions: NDArray[np.int32] | None = None  # of the prompt, if rope has three axes
+    drawn: tuple[mx.array, int] | None = None  # the tokens that its last step drew, and its place there
 
     @property
     def length(self) -> int:
@@ -71,3 +73,12 @@ class Piece(NamedTuple):
     @property
     def has_image(self) -> bool:
         return any(span.start < self.end and self.start < span.end for span in self.row.prompt.images)
+
+
+def token_ids(pieces: Sequence[Piece]) -> mx.array:
+    """Of all the pieces, in order. Those of a step that is launched ahead may not be computed yet."""
+    if not pieces[0].row.ahead:
+        return mx.array([token for piece in pieces for token in piece.tokens])
+    arrays, places = zip(*(piece.slot.drawn or () for piece in pieces), strict=True)
+    drawn = arrays[0] if places == tuple(range(len(arrays[0]))) else arrays[0][mx.array(places)]
+    return mx.maximum(drawn, 0)  # -1 stands for logits that were not finite

@@ -133,16 +133,19 @@ class Scheduler(Generic[T]):
         self._queue: _Queue[T] = _Queue()
         self._arrivals = itertools.count()
         self._just_prefilled = False
+        self._steady: Limits | None = None  # under these, the next plan would only repeat the last
 
     @property
     def waiting(self) -> int:
         return len(self._queue)
 
     def add(self, ticket: T) -> None:
-        ticket.arrival = next(self._arrivals)
+        ticket.arrival, self._steady = next(self._arrivals), None
         self._queue.push(ticket)
 
     def remove(self, ticket: T) -> None:
+        if self.waiting:
+            self._steady = None
         if ticket in self.running:
             self.running.remove(ticket)
         else:
@@ -151,7 +154,7 @@ class Scheduler(Generic[T]):
     def preempt(self, ticket: T) -> None:
         """It waits again, and starts over."""
         self.running.remove(ticket)
-        ticket.computed, ticket.pages = 0, ()
+        ticket.computed, ticket.pages, self._steady = 0, (), None
         self._queue.push(ticket, oldest=True)
 
     def plan(self, limits: Limits, caches: Caches[T]) -> Plan[T]:
@@ -167,6 +170,8 @@ class Scheduler(Generic[T]):
                     self._cut_chunk(ticket, limits, plan)
             if not plan.preempted:
                 self._admit(limits, plan, caches)
+        settled = not (preempted or self._just_prefilled) and len(decodes) == len(self.running)
+        self._steady = limits if settled else None
         self._just_prefilled = bool(plan.prefills)
         if limits.hybrid:
             plan.decodes = decodes
@@ -175,10 +180,16 @@ class Scheduler(Generic[T]):
             plan.spare_tokens -= len(decodes)
         return plan
 
-    def usage(self, limits: Limits) -> Usage:
+    def plan_ahead(self, limits: Limits) -> Plan[T] | None:
+        """The plan after the one that is running, if its tokens cannot change it: the same decodes."""
+        if self._steady is not limits or (usage := self.usage(limits, growth=1)).spare() < 0:
+            return None
+        return Plan(usage, decodes=list(self.running))
+
+    def usage(self, limits: Limits, growth: int = 0) -> Usage:
         usage = Usage(limits.kv_tokens, limits.memory)
         for ticket in self.running:
-            usage.add(ticket.length, ticket.pages)
+            usage.add(ticket.length + growth, ticket.pages)
         return usage
 
     def _make_room(self, limits: Limits) -> list[T]:

@@ -119,6 +119,13 @@ class Sequence(Ticket):
         row.tentative = len(draft)
         return row
 
+    def row_ahead(self) -> Row:
+        """Its row for the step after the one that is running, which will draw the token for it."""
+        assert self.cache is not None
+        row = self.row(self.cache, self.length, [0], 1)
+        row.ahead = True
+        return row
+
     def accept(self, drawn: Drawn) -> None:
         """Take the next token, which may finish the choice."""
         if not self.remaining:  # it was only to score its prompt

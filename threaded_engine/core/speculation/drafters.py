@@ -124,7 +124,7 @@ class ModelDrafter:
             )
         while rows:
             began = time.perf_counter()
-            results = self._runner.run(list(rows.values()))
+            results = self._runner.launch(list(rows.values()))()
             self._cost.observe(sum(len(row.tokens) for row in rows.values()), time.perf_counter() - began)
             drawn = {
                 sequence: result[0].token for sequence, result in zip(rows, results, strict=True) if result
