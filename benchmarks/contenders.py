@@ -1,29 +1,31 @@
 """The contenders of race.py. Each yields `generate(prompts, new_tokens)`."""
 
 import ctypes
+import functools
 import json
 import os
 import queue
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from peer_source import CACHE
 
 Generate = Callable[[list[list[int]], int], None]
-THREADS = len(os.sched_getaffinity(0))
+Contender = Callable[[str, str], AbstractContextManager[Generate]]
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
-def engine(model: str, weights: str) -> Iterator[Generate]:
+def engine(model: str, weights: str, device: str = "cpu", streams: int = 8) -> Iterator[Generate]:
     from threaded_engine import GenerationConfig, Request, ThreadedEngine, TokenData
 
     inbox: queue.SimpleQueue = queue.SimpleQueue()
     core = ThreadedEngine.create()
-    core.init("cpu", inbox.put)
+    core.init(device, inbox.put)
     loops = [
         threading.Thread(target=loop)
         for loop in (core.run_background_loop, core.run_background_stream_back_loop)
@@ -48,7 +50,7 @@ def engine(model: str, weights: str) -> Iterator[Generate]:
             json.dumps(
                 {
                     "model": model,
-                    "max_num_sequence": 8,
+                    "max_num_sequence": streams,
                     "num_threads": THREADS,
                     "quantization": weights if weights in ("q8", "q4") else None,
                     "prefix_cache_mode": "disable",
@@ -64,28 +66,30 @@ def engine(model: str, weights: str) -> Iterator[Generate]:
 
 
 @contextmanager
-def stock_mlx_lm(model: str, weights: str) -> Iterator[Generate]:
+def batch_generator(model: str, weights: str) -> Iterator[Generate]:
+    """mlx-lm's own continuous batching, on MLX's default device."""
     import mlx.core as mx
     import mlx.nn as nn
     from mlx_lm import load
-    from mlx_lm.models.cache import make_prompt_cache
+    from mlx_lm.generate import BatchGenerator
 
     network, _ = load(model)
     if weights in ("q8", "q4"):
         nn.quantize(network, group_size=64, bits=int(weights[1]))
     mx.eval(network.parameters())
 
-    def generate(prompts: list[list[int]], new_tokens: int) -> None:
-        cache, tokens = make_prompt_cache(network), mx.array(prompts)
-        network(tokens[:, :-1], cache=cache)
-        mx.eval([layer.state for layer in cache])
-        tokens = tokens[:, -1:]
-        for _ in range(new_tokens):
-            tokens = network(tokens, cache=cache).argmax(-1)
-            mx.async_eval(tokens)
-        mx.eval(tokens)
+    generator = BatchGenerator(network)
 
-    yield generate
+    def generate(prompts: list[list[int]], new_tokens: int) -> None:
+        generator.insert(prompts, [new_tokens] * len(prompts))
+        tokens = 0
+        while tokens < len(prompts) * new_tokens:
+            tokens += len(generator.next_generated())
+
+    try:
+        yield generate
+    finally:
+        generator.close()
 
 
 @contextmanager
@@ -207,4 +211,8 @@ def write_float_gguf(model: str, path: Path) -> None:
     writer.close()
 
 
-BY_NAME = {"engine": engine, "mlx-lm": stock_mlx_lm, "llama.cpp": llama_cpp_native}
+# The engine and its peer, on the same device.
+RACES: dict[str, list[Contender]] = {
+    "llama.cpp": [engine, llama_cpp_native],
+    "mlx-lm": [functools.partial(engine, device="auto"), batch_generator],
+}

@@ -28,7 +28,7 @@ def draw_milliseconds(sampling: Sampling) -> float:
     mx.eval(logits := mx.random.normal((1, VOCABULARY)))
     began = time.process_time()
     for _ in range(100):
-        sample(logits, [row], native=False)
+        mx.eval(sample(logits, [row], native=False))
     return (time.process_time() - began) * 10
 
 

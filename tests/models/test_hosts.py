@@ -61,7 +61,7 @@ def test_mistakes_are_named(tiny, monkeypatch):
         with pytest.raises(RequestError, match="empty"):
             engine.generate_batch(["a", ""], ignore_eos=True)
         until(lambda: engine.metrics()["finished_requests"] == 1)
-        monkeypatch.setattr(MlxRunner, "run", lambda self, rows: 1 / 0)
+        monkeypatch.setattr(MlxRunner, "launch", lambda self, rows: 1 / 0)
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             engine.generate("a")
 

@@ -2,7 +2,6 @@
 
 import random
 
-import mlx.core as mx
 import numpy as np
 import pytest
 from PIL import Image
@@ -45,7 +44,7 @@ def test_a_prompt_with_an_image_scores_what_was_generated_after_it(start, tiny, 
 def test_the_alternatives_are_the_likeliest_and_ties_go_by_id(size):
     logits = np.random.default_rng(size).normal(size=(3, size)).round(1).astype(np.float32)
     logits[2, 1] = np.nan
-    *scores, broken = score(mx.array(logits), [0, 2, 0], 20)
+    *scores, broken = score(logits, [0, 2, 0], 20)
     for found, row in zip(scores, logits, strict=False):
         assert [token for token, _ in found.top] == np.argsort(-row, kind="stable")[:20].tolist()
         assert found.logprob == pytest.approx(row[found.token] - np.log(np.exp(row).sum()), abs=1e-5)

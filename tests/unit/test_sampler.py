@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from threaded_engine.backend.execution.logprobs import score
 from threaded_engine.backend.execution.sampler import sample
 from threaded_engine.contracts.backend import Bias, Row, Sampling, TokenizedPrompt
 from threaded_engine.kernels import extension
@@ -39,7 +40,7 @@ def test_frequencies(native, settings, weights):
     rows = [Row(0, position, [0], 1, TokenizedPrompt([0]), sampling) for position in range(count)]
     drawn = sample(mx.array(np.tile(np.log(PROBABILITIES), (count, 1))), rows, native=native)
     shares, expected = (
-        np.bincount([each.token for each in drawn], minlength=5) / count,
+        np.bincount(drawn.tolist(), minlength=5) / count,
         np.divide(weights, sum(weights)),
     )
     assert np.abs(shares - expected).max() < 0.03
@@ -60,7 +61,7 @@ def test_frequencies(native, settings, weights):
 def test_penalties_and_logprobs(native, settings, expected):
     logits = np.array([4.0, 3.9, 3.8, 3.4], np.float32)
     row = Row(0, 3, [1], 1, TokenizedPrompt([0]), Sampling(top_logprobs=2, **settings), history=[0, 1, 2])
-    (drawn,) = sample(mx.array(logits)[None], [row], native=native)
+    (drawn,) = score(logits[None], sample(mx.array(logits)[None], [row], native=native).tolist(), 2)
     logprobs = logits - np.log(np.exp(logits).sum())
     assert (drawn.token, drawn.logprob) == (expected, pytest.approx(logprobs[expected], abs=1e-5))
     assert [token for token, _ in drawn.top] == [0, 1]

@@ -1,5 +1,6 @@
 """Calls back when a file has been saved, however the editor saves it."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -8,10 +9,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from watchdog import events
-from watchdog.observers import Observer
-
 from ..errors import ConfigError
+from .notices import notices
 from .reading import MAX_BYTES
 
 logger = logging.getLogger("threaded_engine")
@@ -20,23 +19,9 @@ logger = logging.getLogger("threaded_engine")
 # is most likely half saved, and gets longer before it is reported.
 _QUIET_SECONDS = 0.2
 _PATIENCE_SECONDS = 2.0
-_MOST_LINKS = 40
-
-# Not opens and reads, which the watcher itself causes.
-_CHANGES: list[type[events.FileSystemEvent]] = [
-    events.FileCreatedEvent,
-    events.FileModifiedEvent,
-    events.FileMovedEvent,
-    events.FileDeletedEvent,
-    events.DirCreatedEvent,
-    events.DirMovedEvent,
-    events.DirDeletedEvent,
-]
 
 
-class FileWatcher(events.FileSystemEventHandler):
-    """Watches folders, since a save may replace the file or any link on the way to it."""
-
+class FileWatcher:
     def __init__(self, path: str | os.PathLike[str], on_save: Callable[[], None]) -> None:
         self._path = Path(path).expanduser().absolute()
         if not self._path.parent.is_dir():
@@ -44,13 +29,11 @@ class FileWatcher(events.FileSystemEventHandler):
         self._on_save = on_save
         self._touches: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C can leave an Event locked
         self._stopped = False
-        self._entries: set[str] = set()
-        self._observer = Observer()
-        self._observer.start()
+        self._notices = notices(self._path, functools.partial(self._touches.put, None))
         try:
-            self._follow_links()
+            self._notices.follow_links()
         except OSError as error:
-            self._observer.stop()
+            self._notices.close()
             raise ConfigError(f"cannot watch {self._path}: {error}") from None
         self._seen = self._fingerprint()
         threading.Thread(target=self._run, name="threaded-engine-watch", daemon=True).start()
@@ -60,21 +43,16 @@ class FileWatcher(events.FileSystemEventHandler):
         self._stopped = True
         self._touches.put(None)
 
-    def on_any_event(self, event: events.FileSystemEvent) -> None:
-        if self._entries & {os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}:
-            self._touches.put(None)
-
     def _run(self) -> None:
         while self._await_save():
             try:
-                self._follow_links()
+                self._notices.follow_links()
                 if (fingerprint := self._fingerprint()) != self._seen:
                     self._seen = fingerprint
                     self._on_save()
             except Exception:
                 logger.exception("the watcher of %s met an error, and goes on", self._path)
-        self._observer.stop()
-        self._observer.join()
+        self._notices.close()
 
     def _await_save(self) -> bool:
         self._touched_within(None)
@@ -99,27 +77,3 @@ class FileWatcher(events.FileSystemEventHandler):
         except OSError:
             return None
         return (hashlib.sha256(content).digest(), modified) if content else None
-
-    def _follow_links(self) -> None:
-        self._entries = _entries_leading_to(self._path)
-        self._observer.unschedule_all()  # a folder of the same name may be a new one
-        for folder in {os.path.dirname(entry) for entry in self._entries}:
-            if os.access(folder, os.R_OK):
-                self._observer.schedule(self, folder, event_filter=_CHANGES)
-
-
-def _entries_leading_to(path: Path) -> set[str]:
-    """The real paths of the file, of its folder, and of each link that is followed to reach it."""
-    entries, here, ahead = set(), Path(path.anchor), list(path.parts[1:])
-    for _ in range(_MOST_LINKS * len(path.parts)):
-        if not ahead:
-            break
-        entry = Path(os.path.normpath(here / ahead.pop(0)))
-        if entry.is_symlink():
-            entries.add(str(entry))
-            ahead[:0] = entry.readlink().parts
-        else:
-            here = entry
-            if not entry.exists():
-                break
-    return entries | {str(here), str(here.parent)}

@@ -29,7 +29,9 @@ class Draw(NamedTuple):
     key: int
 
 
-def sample(logits: mx.array, rows: Sequence[Row], unread: mx.array | None, *, native: bool) -> mx.array:
+def sample(
+    logits: mx.array, rows: Sequence[Row], unread: mx.array | None = None, *, native: bool
+) -> mx.array:
     """One token per row of `logits`: each of `rows` has `draws` of them. If the rows were launched
     ahead, `unread` has the token of each."""
     places = [(row, len(row.tokens) - row.draws + j + 1) for row in rows for j in range(row.draws)]

@@ -47,12 +47,12 @@ class StackedKeys:
 
     def __init__(self, rows: Rows, like: Any, sources: list[Arrays], *, launches: bool) -> None:
         self.rows, self._launches = rows, launches
-        self._window = int(getattr(like, "max_size", sys.maxsize))
+        self._window: int = vars(like).get("max_size", sys.maxsize)
         self._lay_out(sources)
 
     @staticmethod
     def read(cache: Any) -> Arrays:
-        if cache.keys is None or getattr(cache, "keep", 0):
+        if cache.keys is None or vars(cache).get("keep"):
             raise Unbatchable("a cache that is unused, or that keeps its first tokens")
         if class_name(cache) == "RotatingKVCache":
             return [cache._temporal_order(array) for array in (cache.keys, cache.values)]

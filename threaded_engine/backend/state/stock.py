@@ -124,6 +124,7 @@ class StockState:
     def protect(self, piece: Piece) -> None:
         """Call before the pass that holds a step's tentative tokens."""
         if piece.row.tentative and not self.reach:
+            self.leave_stack()
             # A copy of a layer that keeps everything would make its next write copy it all.
             copies = [
                 None if kind_of(leaf).reach(leaf) == sys.maxsize else copy.deepcopy(leaf)

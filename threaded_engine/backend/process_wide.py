@@ -1,0 +1,53 @@
+"""MLX's settings that hold for the whole process. The last engine to leave gives the host its own back."""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import mlx.core as mx
+
+T = TypeVar("T")
+
+
+class Setting(Generic[T]):
+    def __init__(self, exchange: Callable[[T], T]) -> None:
+        """`exchange` sets a value, and returns the one before."""
+        self._exchange, self._lock = exchange, threading.Lock()
+        self._holders: dict[object, T] = {}
+        self._hosts: T
+
+    def hold(self, holder: object, value: T) -> None:
+        with self._lock:
+            before = self._exchange(value)
+            if not self._holders:
+                self._hosts = before
+            self._holders.pop(holder, None)
+            self._holders[holder] = value
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            if holder in self._holders:
+                del self._holders[holder]
+                self._exchange([self._hosts, *self._holders.values()][-1])
+
+
+def _exchange_device(device: mx.Device) -> mx.Device:
+    if (before := mx.default_device()) != device:
+        mx.set_default_device(device)
+    return before
+
+
+def _exchange_wired_limit(limit: int) -> int:
+    mx.synchronize()  # it must not change under a step that is running
+    return mx.set_wired_limit(limit)
+
+
+default_device = Setting(_exchange_device)
+# Metal's is 0 at first, which lets macOS page a large model's weights out between steps.
+wired_limit = Setting(_exchange_wired_limit)
+
+
+def wire(holder: object) -> None:
+    """As much as Metal allows, if it is the device."""
+    if mx.metal.is_available() and mx.default_device() == mx.gpu:
+        wired_limit.hold(holder, int(mx.device_info(mx.gpu)["max_recommended_working_set_size"]))
