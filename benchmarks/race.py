@@ -7,8 +7,9 @@ compiles llama.cpp for this CPU, in about five minutes. Do not use conda-forge's
 the peer: it decodes several times slower.
 A FOLDER is one that shapes.py --gguf prints; `stored` races it as written, such as gpt-oss in mxfp4.
 
-The engine is timed through its public API, sampling and streaming included. The peer is
-timed on bare forward passes, which favours it. Rounds alternate, each contender in a fresh
+The engine is timed through its public API, sampling and streaming included. llama.cpp is
+timed on bare forward passes on the CPU, which favours it. mlx-lm is its BatchGenerator, and
+that race runs on the GPU if there is one. Rounds alternate, each contender in a fresh
 process, and each keeps its best round. The last line printed is JSON: peer time / engine
 time, so above 1 means that the engine is faster.
 """
@@ -20,7 +21,7 @@ import random
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-import contenders
+from contenders import RACES, Contender
 
 # name: (requests at once, prompt tokens, new tokens)
 WORKLOADS = {
@@ -31,14 +32,14 @@ WORKLOADS = {
 }
 
 
-def time_workloads(contender: str, model: str, weights: str, names: list[str]) -> dict[str, float]:
+def time_workloads(contender: Contender, model: str, weights: str, names: list[str]) -> dict[str, float]:
     rng = random.Random(0)
 
     def prompts(count: int, length: int) -> list[list[int]]:
         return [[rng.randrange(100, 20000) for _ in range(length)] for _ in range(count)]
 
     seconds = {}
-    with contenders.BY_NAME[contender](model, weights) as generate:
+    with contender(model, weights) as generate:
         generate(prompts(2, 8), 2)
         for name in names:
             count, length, new_tokens = WORKLOADS[name]
@@ -49,7 +50,7 @@ def time_workloads(contender: str, model: str, weights: str, names: list[str]) -
     return seconds
 
 
-def in_fresh_process(contender: str, model: str, weights: str, names: list[str]) -> dict[str, float]:
+def in_fresh_process(contender: Contender, model: str, weights: str, names: list[str]) -> dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(time_workloads, contender, model, weights, names).result()
 
@@ -58,14 +59,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", nargs="+", default=["bf16"], choices=["bf16", "q8", "q4", "stored"])
-    parser.add_argument("--peer", default="llama.cpp", choices=["llama.cpp", "mlx-lm"])
+    parser.add_argument("--peer", default="llama.cpp", choices=list(RACES))
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     ratios = {}
     for weights in args.weights:
-        rounds: dict[str, list[dict[str, float]]] = {"engine": [], args.peer: []}
+        rounds: dict[Contender, list[dict[str, float]]] = {each: [] for each in RACES[args.peer]}
         for _ in range(args.rounds):
             for contender, results in rounds.items():
                 results.append(in_fresh_process(contender, args.model, weights, args.workloads))

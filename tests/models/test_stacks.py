@@ -25,6 +25,8 @@ LATENT = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
 }
 FAMILIES = {
     **{kind: {} for kind in ("llama", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_next", "lfm2")},

@@ -91,7 +91,9 @@ class KqueueNotices:
             is_real = os.path.exists(entry) and not os.path.islink(entry)
             with contextlib.suppress(OSError):  # it has just gone, or may not be read
                 flags = getattr(os, "O_EVTONLY", os.O_RDONLY) | os.O_NONBLOCK
-                opened.callback(os.close, file := os.open(entry if is_real else os.path.dirname(entry), flags))
+                opened.callback(
+                    os.close, file := os.open(entry if is_real else os.path.dirname(entry), flags)
+                )
                 wanted.append(bsd.kevent(file, bsd.KQ_FILTER_VNODE, bsd.KQ_EV_ADD | bsd.KQ_EV_CLEAR, notes))
         queue.control(wanted, 0)
         return queue

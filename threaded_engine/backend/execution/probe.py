@@ -79,6 +79,7 @@ def _can_stack(network: Network, slots: list[Slot], trial: Trial, tolerance: flo
     slots = _copies(slots)
     windows = [leaf for slot in slots for leaf in slot.cache.leaves if isinstance(kind_of(leaf), Windowed)]
     for leaf in windows:
+        kind_of(leaf).drop(leaf, 0)  # its spare room
         leaf.max_size = len(_SEEN[0])
     if windows:
         trial = trial._replace(expected=feed(single, _copies(slots), trial.following))
