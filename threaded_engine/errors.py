@@ -15,7 +15,7 @@ class ConfigError(EngineError, ValueError):
 class RequestError(EngineError, ValueError):
     """A request was refused, and gets no output.
 
-    `code` is `context_length_exceeded`, `not_ready`, `overloaded` or None.
+    `code` is `context_length_exceeded`, `model_not_found`, `not_ready`, `overloaded` or None.
     """
 
     def __init__(self, message: str = "", *, code: str | None = None) -> None:

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
+from ..config.editing import edited
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
 from ..contracts.output import RequestStreamCallback
+from ..contracts.progress import OnProgress
 from ..contracts.request import Request
 from ..contracts.trace import EventTraceRecorder
 
@@ -30,8 +32,13 @@ class ThreadedEngine(ABC):
         device: str = "auto",
         request_stream_callback: RequestStreamCallback | None = None,
         trace_recorder: EventTraceRecorder | None = None,
+        *,
+        on_progress: OnProgress | None = None,
     ) -> None:
-        """Call once, before `reload`. `device` is `auto`, `cpu` or `gpu`."""
+        """Call once, before `reload`. `device` is `auto`, `cpu` or `gpu`.
+
+        `on_progress` follows every download and load, on the callback's thread.
+        """
 
     @abstractmethod
     def set_request_stream_callback(self, callback: RequestStreamCallback | None) -> None:
@@ -60,6 +67,10 @@ class ThreadedEngine(ABC):
     def reload(self, engine_config_json: str) -> None:
         """Return once the config is in force, or raise ConfigError and leave the old one serving."""
 
+    def update(self, **settings: Any) -> None:
+        """Reload the config in force with these keys changed. None unsets one; dots lead to a nested one."""
+        self.reload(edited(self.get_engine_config(), settings).asjson())
+
     @abstractmethod
     def unload(self) -> None:
         """End open requests with `abort`, and give the memory back to the system."""
@@ -81,7 +92,7 @@ class ThreadedEngine(ABC):
         """The prompt's token ids, as `add_request` would make them, however long it is."""
 
     @abstractmethod
-    def get_default_generation_config(self) -> GenerationConfig:
+    def get_default_generation_config(self, *, model: str | None = None) -> GenerationConfig:
         """The defaults in force. Only `seed` and `thinking_budget` can be None, which means none."""
 
     @abstractmethod

@@ -58,7 +58,8 @@ def to_request(prompt: Prompt, generation: Mapping[str, Any]) -> Request:
         items = [ChatData(items)]
     fields = dict(generation)
     priority = fields.pop("priority", 0)
-    return Request(uuid.uuid4().hex, items, GenerationConfig.from_dict(fields), priority)
+    model = fields.pop("model", None)
+    return Request(uuid.uuid4().hex, items, GenerationConfig.from_dict(fields), priority, model=model)
 
 
 def to_requests(prompts: Iterable[Prompt], generation: Mapping[str, Any]) -> list[Request]:

@@ -1,11 +1,12 @@
 """The engine config: every key, with its rule and its meaning."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import orjson
 
@@ -18,6 +19,22 @@ from .rules import ANYTHING, FLAG, OBJECT, TEXT, InvalidValue, Rule, choice, int
 logger = logging.getLogger("threaded_engine")
 
 MAX_WAITING_BYTES = 512 << 20  # the default
+
+# A model's place in a config: its name in `models`, or None for the default.
+Entry: TypeAlias = str | None
+
+# These hold for all of an engine's models. Every other key concerns one, and may stand in an entry.
+ENGINE_KEYS = (
+    "models",
+    "max_loaded_models",
+    "gpu_memory_utilization",
+    "max_waiting_requests",
+    "max_waiting_bytes",
+    "num_threads",
+    "tensor_parallel_shards",
+    "verbose",
+    "$schema",
+)
 
 _NO_EFFECT = "MLC-LLM's; accepted, with no effect."
 _NOT_BUILT = "MLC-LLM's; accepted only at its default."
@@ -52,6 +69,43 @@ def _check_generation(value: Any) -> dict[str, Any]:
     return OBJECT.check(checked)
 
 
+def _check_models(value: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(value, Mapping):
+        raise rules.refuse('an object such as {"name": {"model": ...}}', value)
+    checked = {}
+    for name, values in value.items():
+        if not isinstance(name, str) or not name.strip():
+            raise InvalidValue(f"has the name {name!r}; a name is a string that is not blank")
+        try:
+            if values is not None:
+                checked[TEXT.check(name)] = _check_entry(values)
+        except InvalidValue as error:
+            raise InvalidValue(error.problem, name, *error.path) from None
+    return checked
+
+
+def _check_entry(value: Any) -> dict[str, Any]:
+    values = rules.values_of(value) if isinstance(value, EngineConfig) else value
+    if not isinstance(values, Mapping):
+        raise rules.refuse('an object such as {"model": ...}', value)
+    for key in ENGINE_KEYS:
+        if values.get(key) is not None:
+            raise InvalidValue("holds for the whole engine; set it at the top level", key)
+    checked = rules.check_values(EngineConfig, values, rules.fields_by_key(GenerationConfig))
+    _check_whole(checked)
+    return checked
+
+
+def _check_whole(values: Mapping[str, Any]) -> None:
+    """What concerns more than one key."""
+    if values.get("model") is None:
+        raise InvalidValue('is missing; add "model": a Hugging Face id or a folder', "model")
+    if values.get("speculative_mode") == "small_draft" and not values.get("additional_models"):
+        raise InvalidValue("'small_draft' needs a draft model in additional_models", "speculative_mode")
+    if values["model"] in (values.get("models") or ()):
+        raise InvalidValue("is the name of the default model; choose another", "models", values["model"])
+
+
 def _only(default: int) -> Rule:
     def check(value: Any) -> int:
         if isinstance(value, bool) or value != default:
@@ -74,6 +128,12 @@ class EngineConfig:
     mode: str | None = setting(
         choice("interactive", "local", "server"), "The default for max_num_sequence: 1, 4 or 128."
     )
+
+    models: dict[str, dict[str, Any]] | None = setting(
+        Rule(_check_models, {"type": "object", "additionalProperties": {"$ref": "#/$defs/entry"}}),
+        "More models, by the name that requests use. An entry inherits no key, and loads at its first request.",
+    )
+    max_loaded_models: int | None = setting(integer(1), "How many models may be awake at once.")
 
     max_num_sequence: int | None = setting(integer(1), "How many choices run at once.")
     max_single_sequence_length: int | None = setting(integer(2), "The context: prompt and output, in tokens.")
@@ -142,10 +202,6 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         vars(self).update(_checked(rules.values_of(self)))
-        if self.model is None:
-            raise ConfigError('model is missing; add "model": a Hugging Face id or a folder')
-        if self.speculative_mode == "small_draft" and not self.additional_models:
-            raise ConfigError("speculative_mode 'small_draft' needs a draft model in additional_models")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -155,7 +211,12 @@ class EngineConfig:
     def from_json(cls, json_str: str | bytes) -> Self:
         document = read_document(json_str)
         config = cls(**_checked(document.values, document.lines))
-        if idle := _keys_without_effect(config):
+        idle = [
+            f"models.{entry}.{key}" if entry else key
+            for entry, own in entries(config).items()
+            for key in _keys_without_effect(own)
+        ]
+        if idle:
             logger.warning("these config keys have no effect here: %s", ", ".join(idle))
         return config
 
@@ -170,13 +231,8 @@ class EngineConfig:
             raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-        folder = path.absolute().parent
-        config.model = _anchor(str(config.model), folder)
-        if config.additional_models:
-            config.additional_models = [
-                _anchor(entry, folder) if isinstance(entry, str) else [_anchor(entry[0], folder), entry[1]]
-                for entry in config.additional_models
-            ]
+        for values in (vars(config), *(config.models or {}).values()):
+            _anchor_paths(values, path.absolute().parent)
         return config
 
     def asjson(self) -> str:
@@ -190,7 +246,32 @@ class EngineConfig:
             "$schema": "https://json-schema.org/draft/2020-12/schema",
             "title": "threaded-engine config",
         }
-        return header | rules.schema_of(cls) | {"required": ["model"]}
+        whole = rules.schema_of(cls) | {"required": ["model"]}
+        own = {key: {"$ref": f"#/properties/{key}"} for key in whole["properties"] if key not in ENGINE_KEYS}
+        return header | whole | {"$defs": {"entry": whole | {"properties": own}}}
+
+
+def entries(config: EngineConfig) -> dict[Entry, EngineConfig]:
+    """Each model's config, as if it were alone in the engine. The default's is first."""
+    default = rules.values_of(config) | {"models": None}
+    shared = {key: default.get(key) for key in ENGINE_KEYS} | {"lazy_load": True}
+    named = {name: shared | values for name, values in (config.models or {}).items()}
+    return {entry: EngineConfig.from_dict(values) for entry, values in [(None, default), *named.items()]}
+
+
+def model_ids(config: EngineConfig) -> dict[Entry, str]:
+    return {None: str(config.model), **{name: own["model"] for name, own in (config.models or {}).items()}}
+
+
+@contextlib.contextmanager
+def naming(entry: Entry) -> Iterator[None]:
+    """Makes a ConfigError say which entry it is about."""
+    try:
+        yield
+    except ConfigError as error:
+        if entry is None:
+            raise
+        raise ConfigError(f"models.{entry}: {error}") from error.__cause__
 
 
 def draft_model(config: EngineConfig) -> str | None:
@@ -214,7 +295,9 @@ def _as_keys(config: EngineConfig) -> dict[str, Any]:
 
 def _checked(values: Mapping[str, Any], lines: Mapping[tuple[str, ...], int] | None = None) -> dict[str, Any]:
     try:
-        return rules.check_values(EngineConfig, values, rules.fields_by_key(GenerationConfig))
+        checked = rules.check_values(EngineConfig, values, rules.fields_by_key(GenerationConfig))
+        _check_whole(checked)
+        return checked
     except InvalidValue as error:
         line = lines and (lines.get(error.path) or lines.get(error.path[:-1]))
         raise ConfigError(f"line {line}: {error}" if line else str(error)) from None
@@ -226,6 +309,16 @@ def _keys_without_effect(config: EngineConfig) -> list[str]:
     if len(config.additional_models or ()) > (draft_model(config) is not None):
         keys.append("additional_models (only the first is used, and only by speculative_mode 'small_draft')")
     return keys
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """In the keys of one model."""
+    values["model"] = _anchor(values["model"], folder)
+    if values.get("additional_models"):
+        values["additional_models"] = [
+            _anchor(item, folder) if isinstance(item, str) else [_anchor(item[0], folder), item[1]]
+            for item in values["additional_models"]
+        ]
 
 
 def _anchor(model: str, folder: Path) -> str:

@@ -21,6 +21,7 @@ _ALSO_KNOWN_AS = {
     "quantization": "quant load_in_4bit load_in_8bit",
     "num_threads": "threads n_threads num_thread",
     "tensor_parallel_shards": "tensor_parallel_size tp_size",
+    "max_loaded_models": "models_max max_models",
     "idle_unload_seconds": "keep_alive sleep_idle_seconds",
     "image_processor": "mm_processor_kwargs",
     "generation": "generation_config override_generation_config sampling_params options",

@@ -1,10 +1,27 @@
-"""Lets whoever asked for a model follow its download, and stop it."""
+"""How far a model's download or load has come."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
-# Gets the bytes done and their total several times a second, on the thread that fetches. It raises to stop.
+
+@dataclass(frozen=True)
+class LoadProgress:
+    """`done` and `total` are in bytes."""
+
+    model: str  # its id or folder
+    stage: Literal["download", "load"]
+    done: int
+    total: int
+    name: str  # what requests call it
+
+
+OnProgress: TypeAlias = Callable[[LoadProgress], object]
+
+# A backend tells these the work done and its total, on the thread that fetches or loads.
 Progress: TypeAlias = Callable[[int, int], None]
 
+# Several times a second, in bytes. It raises to stop the download.
 download_progress: ContextVar[Progress | None] = ContextVar("download_progress", default=None)
+load_progress: ContextVar[Progress | None] = ContextVar("load_progress", default=None)

@@ -92,12 +92,14 @@ Data: TypeAlias = TextData | TokenData | ImageData | ChatData
 
 @dataclass(frozen=True)
 class Request:
-    """A lower `priority` is served first."""
+    """A lower `priority` is served first. `model` is a name in the config's `models`; None is the default."""
 
     request_id: str
     inputs: Sequence[Data]
     generation_config: GenerationConfig | None = None
     priority: int = 0
+    _: KW_ONLY
+    model: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.request_id, str) or not self.request_id:
@@ -117,6 +119,8 @@ class Request:
             raise RequestError("generation_config must be a GenerationConfig or None")
         if not isinstance(self.priority, int) or isinstance(self.priority, bool):
             raise RequestError(f"priority must be an integer, not {self.priority!r}")
+        if not isinstance(self.model, str | None):
+            raise RequestError(f"model must be a name or None, not {type(self.model).__name__}")
         object.__setattr__(self, "inputs", list(self.inputs))
 
 

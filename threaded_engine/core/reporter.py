@@ -19,6 +19,12 @@ class Reporter:
         self.trace: EventTraceRecorder | None = None
         self.verbose = False
 
+    def another(self) -> "Reporter":
+        """For another model: the same host and trace, with counters of its own."""
+        other = Reporter(self._deliver)
+        other.trace = self.trace
+        return other
+
     def count(self, name: str, amount: int = 1) -> None:
         self.metrics.counts[name] += amount
 

@@ -7,7 +7,7 @@ import orjson
 
 from ..config.engine import MAX_WAITING_BYTES
 from ..contracts.request import ChatData, Request
-from ..core.models.core import ConfigInForce, Status
+from ..core.models.status import ModelInForce, ModelStatus, Status
 from ..errors import OverloadedError, RequestError, describe
 from ..text.frontend import Prepared
 from .outbox import Outbox
@@ -18,7 +18,18 @@ _TOKEN_BYTES = 48  # an int, its place in a list, and its key for the prefix cac
 _BYTES_PER_JSON_BYTE = 12
 
 
-def accepting(status: Status, closed: str | None) -> ConfigInForce:
+def choose(status: Status, name: str | None) -> ModelStatus:
+    if name is None or status.config is None:
+        return status.default
+    if name not in (names := status.names):
+        raise RequestError(
+            f"there is no model named {name[:200]!r}; the models are {', '.join(map(repr, names))}",
+            code="model_not_found",
+        )
+    return status.models[names[name]]
+
+
+def accepting(status: ModelStatus, closed: str | None) -> ModelInForce:
     if status.in_force and status.state in ("ready", "sleeping"):
         return status.in_force
     problem = {
@@ -29,14 +40,18 @@ def accepting(status: Status, closed: str | None) -> ConfigInForce:
     raise RequestError(closed or problem, code="not_ready")
 
 
-def check_room(in_force: ConfigInForce, outbox: Outbox) -> None:
+def check_room(in_force: ModelInForce, outbox: Outbox) -> None:
     """Looks only at what is there already, so an empty queue takes a request of any size."""
     settings, batcher = in_force.settings, in_force.model.batcher
     most = settings.max_waiting_requests
-    # The second test is for when memory, or requests with many choices, leave seats empty.
-    if outbox.unfinished >= most + settings.max_num_sequence or (
-        batcher and min(batcher.backlog, outbox.unfinished - 1) >= max(most, 1)
-    ):
+
+    def is_full(unfinished: int) -> bool:
+        # The second test is for when memory, or requests with many choices, leave seats empty.
+        backlog = min(batcher.backlog, unfinished - 1) if batcher else 0
+        return unfinished >= most + settings.max_num_sequence or backlog >= max(most, 1)
+
+    # Each model has its own queue. The count of all of them is quick.
+    if is_full(outbox.unfinished) and is_full(outbox.unfinished_of(in_force.model.entry)):
         raise OverloadedError(f"the queue is full: max_waiting_requests is {most}; try again later")
     most_bytes = in_force.fetched.config.max_waiting_bytes or MAX_WAITING_BYTES
     if outbox.waiting_requests_hold(most_bytes):

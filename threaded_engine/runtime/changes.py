@@ -5,9 +5,9 @@ from collections import deque
 
 from ..config.engine import EngineConfig
 from ..contracts.backend import Backend, Sliced
-from ..contracts.progress import download_progress
 from ..core.models.core import Core
-from ..core.models.served_model import FetchedConfig
+from ..core.models.fetched import FetchedConfig
+from ..core.models.loads import Loads
 from ..errors import EngineError
 from .fetching import fetch_config
 from .mailbox import Change, Mailbox
@@ -19,10 +19,11 @@ class Changes:
     """For the owner thread. A reload is fetched on a thread of its own, where Ctrl-C cannot break off
     an import, and then applied in slices."""
 
-    def __init__(self, backend: Backend, core: Core, mailbox: Mailbox) -> None:
-        self._backend, self._core, self._mailbox = backend, core, mailbox
+    def __init__(self, backend: Backend, core: Core, loads: Loads, mailbox: Mailbox) -> None:
+        self._backend, self._core, self._loads, self._mailbox = backend, core, loads, mailbox
         self._queue: deque[Change] = deque()
-        self._fetch: _Fetch | None = None  # these two belong to the first in the queue
+        self._fetch: _Fetch | None = None  # these three belong to the first in the queue
+        self.coming: EngineConfig | None = None  # for any thread to read
         self._slices: Sliced[None] | None = None
 
     @property
@@ -53,7 +54,8 @@ class Changes:
             elif change.config is None:
                 self._slices = self._core.unload()
             elif self._fetch is None:
-                self._fetch = _Fetch(self._backend, self._mailbox, change, change.config)
+                self.coming = change.config(self._mailbox.status.config)
+                self._fetch = _Fetch(self._backend, self._loads, self._mailbox, change, self.coming)
             else:
                 self._slices, self._fetch = self._core.reload(self._fetch.result()), None
         except StopIteration:
@@ -62,7 +64,7 @@ class Changes:
             self._finish(error.with_traceback(None))
 
     def _finish(self, error: EngineError | None = None) -> None:
-        self._fetch = self._slices = None
+        self._fetch = self._slices = self.coming = None
         self._queue.popleft().reply.give(error=error)
 
     def close(self) -> None:
@@ -72,20 +74,18 @@ class Changes:
             self._slices.close()
         if self._fetch:
             self._fetch.thread.join(_LEAVING_SECONDS)
-        self._fetch = self._slices = None
+        self._fetch = self._slices = self.coming = None
 
 
 class _Fetch:
-    def __init__(self, backend: Backend, mailbox: Mailbox, change: Change, config: EngineConfig) -> None:
+    def __init__(self, backend: Backend, loads: Loads, mailbox: Mailbox, change: Change, config: EngineConfig) -> None:
         self._change = change
         self._outcome: FetchedConfig | EngineError | None = None
         status = mailbox.status
-        serving = status.in_force.fetched if status.in_force and status.state != "failed" else None
 
         def run() -> None:
-            download_progress.set(self._stop_if_withdrawn)
             try:
-                self._outcome = fetch_config(backend, config, serving)
+                self._outcome = fetch_config(backend, loads, config, status, self._stop_if_withdrawn)
             except EngineError as error:
                 self._outcome = error
             mailbox.bell.ring()
@@ -106,6 +106,6 @@ class _Fetch:
         assert self._outcome
         return self._outcome
 
-    def _stop_if_withdrawn(self, done: int, total: int) -> None:
+    def _stop_if_withdrawn(self) -> None:
         if self._change.withdrawn:
             raise EngineError("the reload was withdrawn")

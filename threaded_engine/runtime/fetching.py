@@ -1,24 +1,54 @@
 """The part of a reload that needs no weights, and so runs off the owner thread."""
 
-from ..config.engine import EngineConfig, draft_model
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from ..config.engine import EngineConfig, Entry, draft_model, entries, naming
 from ..config.settings import check_fits
 from ..contracts.backend import Backend, Checkpoint
-from ..core.models.served_model import FetchedConfig
+from ..contracts.progress import download_progress
+from ..core.models.fetched import FetchedConfig, FetchedModel
+from ..core.models.loads import Loads
+from ..core.models.status import Status
 from ..errors import ConfigError, EngineError, describe
 from ..text.frontend import Frontend
 
-
-def fetch_config(backend: Backend, config: EngineConfig, serving: FetchedConfig | None) -> FetchedConfig:
-    """Fetches and checks only what `serving` does not have already."""
-    try:
-        return _fetch(backend, config, serving)
-    except EngineError:
-        raise
-    except BaseException as error:  # a model's files can make its libraries raise anything, or exit
-        raise ConfigError(f"cannot use {config.model}: {describe(error)}") from error
+Download: TypeAlias = Callable[[str, str | None], Checkpoint]
 
 
-def _fetch(backend: Backend, config: EngineConfig, serving: FetchedConfig | None) -> FetchedConfig:
+def fetch_config(
+    backend: Backend, loads: Loads, config: EngineConfig, status: Status, go_on: Callable[[], None]
+) -> FetchedConfig:
+    """Fetches and checks only what is not in force already. `go_on` raises to stop a download."""
+
+    def download(entry: Entry, model: str, revision: str | None) -> Checkpoint:
+        def follow(done: int, total: int) -> None:
+            go_on()
+            report(done, total)
+
+        go_on()
+        with loads.following(entry, entry or str(config.model), model, "download") as report:
+            download_progress.set(follow)
+            return backend.fetch(model, revision)
+
+    models = {}
+    for entry, own in entries(config).items():
+        old = status.models.get(entry)
+        serving = old.in_force.fetched if old and old.in_force and old.state != "failed" else None
+        with naming(entry):
+            try:
+                models[entry] = _fetch(backend, functools.partial(download, entry), own, serving)
+            except EngineError:
+                raise
+            except BaseException as error:  # a model's files can make its libraries raise anything, or exit
+                raise ConfigError(f"cannot use {own.model}: {describe(error)}") from error
+    return FetchedConfig(config, models)
+
+
+def _fetch(
+    backend: Backend, download: Download, config: EngineConfig, serving: FetchedModel | None
+) -> FetchedModel:
     def fetch(name: str, revision: str | None, known: Checkpoint | None) -> Checkpoint:
         # A model whose folder has been removed may be in memory still, and then takes new settings.
         if (
@@ -27,7 +57,7 @@ def _fetch(backend: Backend, config: EngineConfig, serving: FetchedConfig | None
             and not (known.changed() and known.folder.exists())
         ):
             return known
-        return backend.fetch(name, revision)
+        return download(name, revision)
 
     checkpoint = fetch(str(config.model), config.revision, serving.checkpoint if serving else None)
     estimate, draft = backend.estimate(checkpoint, config.quantization), None
@@ -38,7 +68,7 @@ def _fetch(backend: Backend, config: EngineConfig, serving: FetchedConfig | None
         estimate += backend.estimate(draft, None, draft=True)
     check_fits(config, backend.machine(), estimate, checkpoint.context_length)
     frontend = Frontend(backend, checkpoint, config, serving.frontend if serving else None)
-    return FetchedConfig(config, frontend, draft, estimate)
+    return FetchedModel(config, frontend, draft, estimate)
 
 
 def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:

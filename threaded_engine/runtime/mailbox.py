@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ..config.engine import EngineConfig
+from ..config.engine import EngineConfig, Entry
 from ..contracts.signals import Bell, Reply
-from ..core.models.core import Status
 from ..core.models.served_model import ServedModel
+from ..core.models.status import Status
 from ..errors import EngineError
 from ..text.frontend import Prepared
 
@@ -36,7 +36,7 @@ class Call:
 class Change:
     """A reload, or without a config an unload. Runs between steps, after the changes before it."""
 
-    config: EngineConfig | None
+    config: Callable[[EngineConfig | None], EngineConfig] | None  # from the one in force by then
     reply: Reply = field(default_factory=Reply)
     withdrawn: bool = False  # nobody waits for it any more
 
@@ -52,9 +52,8 @@ class Mailbox:
         self.closed: str | None = None  # why
         self._messages: list[Message] = []
 
-    @property
-    def waiting_requests(self) -> int:
-        return sum(isinstance(message, Add) for message in list(self._messages))
+    def waiting_requests(self, entry: Entry) -> int:
+        return sum(isinstance(each, Add) and each.model.entry == entry for each in list(self._messages))
 
     def put(self, message: Message) -> None:
         with self._lock:
@@ -76,7 +75,7 @@ class Mailbox:
 
     def close(self, *, failure: str | None = None) -> None:
         why = f"the engine has failed: {failure}" if failure else "the engine has exited"
-        status = Status("failed", failure=failure) if failure else Status()
+        status = Status.without_config("failed", failure) if failure else Status()
         with self._lock:
             if not self.closed:
                 self.bell.ring()

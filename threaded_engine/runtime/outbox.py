@@ -1,10 +1,12 @@
 """Carries outputs to the callback's thread, and keeps the one rule whatever the owner thread does."""
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
+from ..config.engine import Entry
 from ..contracts.output import FinishReason, RequestOutput, RequestStreamCallback, Unread
 from ..contracts.signals import Bell
 from ..errors import RequestError
@@ -15,6 +17,7 @@ from ..text.frontend import Prepared
 class _Promise:
     """An accepted request that is still owed its `finished` output."""
 
+    entry: Entry
     prepared: Prepared
     held_bytes: Mapping[Hashable, int]
     latest: dict[int, RequestOutput] = field(default_factory=dict)
@@ -34,11 +37,15 @@ class Outbox:
         self._owed: dict[str, _Promise] = {}
         self._waiting_bytes: dict[str, int] = {}  # of requests that have had no output yet
         self._ending: set[str] = set()  # their `finished` outputs have not reached the callback
+        self._notices: dict[Hashable, Callable[[], object]] = {}
         self._closed = False
 
     @property
     def unfinished(self) -> int:
         return len(self._owed)
+
+    def unfinished_of(self, entry: Entry) -> int:
+        return sum(promise.entry == entry for promise in list(self._owed.values()))
 
     def is_owed(self, request_id: str) -> bool:
         return request_id in self._owed
@@ -60,11 +67,11 @@ class Outbox:
             self._bell.ring()
             self._callback = callback
 
-    def promise(self, prepared: Prepared, held_bytes: Mapping[Hashable, int]) -> None:
+    def promise(self, entry: Entry, prepared: Prepared, held_bytes: Mapping[Hashable, int]) -> None:
         """The one step that accepts a request, which an interrupt cannot leave half taken."""
         request_id, promise, size = (
             prepared.request_id,
-            _Promise(prepared, held_bytes),
+            _Promise(entry, prepared, held_bytes),
             sum(held_bytes.values()),
         )
         with self._lock:
@@ -86,13 +93,22 @@ class Outbox:
                         self._ending.add(output.request_id)
                         del self._owed[output.request_id]
 
-    def take(self) -> tuple[RequestStreamCallback, list[RequestOutput]] | None:
-        """Wait for outputs and a callback to give them to. None once closed and empty."""
+    def notify(self, subject: Hashable, notice: Callable[[], object]) -> None:
+        """Has it called before any later output is delivered. It replaces one on the same subject."""
+        with self._lock:
+            self._bell.ring()
+            self._notices[subject] = notice
+
+    def take(self) -> list[Callable[[], object]] | None:
+        """Wait for notices, or for outputs and a callback to give them to. None once closed and empty."""
         while True:
             with self._lock:
+                calls, self._notices = list(self._notices.values()), {}
                 if self._unread and self._callback is not None:
                     self._ending.clear()
-                    return self._callback, self._unread.take_all()
+                    calls.append(functools.partial(self._callback, self._unread.take_all()))
+                if calls:
+                    return calls
                 if self._closed:
                     return None
             self._bell.wait()

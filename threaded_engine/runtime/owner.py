@@ -6,6 +6,7 @@ import logging
 from ..contracts.backend import Backend
 from ..contracts.signals import Reply
 from ..core.models.core import Core
+from ..core.models.loads import Loads
 from ..errors import EngineError, describe
 from .changes import Changes
 from .mailbox import Abort, Add, Call, Change, Mailbox, Message
@@ -15,9 +16,9 @@ logger = logging.getLogger("threaded_engine")
 
 
 class Owner:
-    def __init__(self, backend: Backend, core: Core, mailbox: Mailbox, outbox: Outbox) -> None:
+    def __init__(self, backend: Backend, core: Core, loads: Loads, mailbox: Mailbox, outbox: Outbox) -> None:
         self._backend, self._core, self._mailbox, self._outbox = backend, core, mailbox, outbox
-        self.changes = Changes(backend, core, mailbox)
+        self.changes = Changes(backend, core, loads, mailbox)
         self._unanswered: list[Reply] = []  # of the commands that were last taken from the mailbox
         self.lost = False  # the thread is stuck for good, and nobody should wait for it
 

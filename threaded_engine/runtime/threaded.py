@@ -3,33 +3,43 @@
 import atexit
 import contextlib
 import copy
+import functools
 import logging
 import math
 import threading
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from ..api.interface import ThreadedEngine
 from ..backend import create_backend
+from ..config.editing import edited
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
 from ..contracts.backend import Backend
 from ..contracts.forks import Birthplace
 from ..contracts.output import RequestStreamCallback
+from ..contracts.progress import LoadProgress, OnProgress
 from ..contracts.request import Request
+from ..contracts.signals import Bell
 from ..contracts.trace import EventTraceRecorder
-from ..core.models.core import ConfigInForce, Core, Status
+from ..core.models.core import Core
+from ..core.models.loads import Loads
+from ..core.models.status import ModelInForce, Status
 from ..core.reporter import Reporter
 from ..errors import ConfigError, EngineError, RequestError
 from . import admission
 from .loops import Loop
 from .mailbox import Abort, Add, Call, Change, Mailbox
+from .metrics import MetricsReader
 from .outbox import Outbox
 from .owner import Owner
 
 logger = logging.getLogger("threaded_engine")
 
+T = TypeVar("T")
+
 _START_SECONDS = 3.0  # how long a command waits for a loop to start
 _EXIT_SECONDS = 30.0  # how long the interpreter's exit waits for the last step
+_PROGRESS_SECONDS = 2.0  # how long a reload waits for a busy stream thread to report its progress
 
 
 class ThreadedEngineImpl(ThreadedEngine):
@@ -39,8 +49,11 @@ class ThreadedEngineImpl(ThreadedEngine):
         self._lock = threading.RLock()
         self._mailbox, self._outbox = Mailbox(self._lock), Outbox(self._lock)
         self._reporter = Reporter(self._outbox.put)
-        self._core = Core(backend, self._reporter, self._mailbox.publish)
-        self._owner = Owner(backend, self._core, self._mailbox, self._outbox)
+        self._on_progress: OnProgress | None = None
+        loads = Loads(self._announce)
+        self._core = Core(backend, self._reporter, loads, self._mailbox.publish)
+        self._owner = Owner(backend, self._core, loads, self._mailbox, self._outbox)
+        self._metrics = MetricsReader(self._core, loads, self._mailbox)
         self._main = Loop("run_background_loop", "threaded-engine-owner")
         self._stream = Loop("run_background_stream_back_loop", "threaded-engine-stream")
         self._initialised = False
@@ -54,7 +67,11 @@ class ThreadedEngineImpl(ThreadedEngine):
         device: str = "auto",
         request_stream_callback: RequestStreamCallback | None = None,
         trace_recorder: EventTraceRecorder | None = None,
+        *,
+        on_progress: OnProgress | None = None,
     ) -> None:
+        if on_progress is not None and not callable(on_progress):
+            raise EngineError(f"on_progress must be callable, not {type(on_progress).__name__}")
         if not isinstance(trace_recorder, EventTraceRecorder | None):
             raise EngineError("trace_recorder must be an EventTraceRecorder or None")
         self._birthplace.require()
@@ -64,13 +81,18 @@ class ThreadedEngineImpl(ThreadedEngine):
             self._backend.select_device(device)
             if request_stream_callback is not None:
                 self.set_request_stream_callback(request_stream_callback)
-            self._reporter.trace, self._initialised = trace_recorder, True
+            self._reporter.trace, self._on_progress, self._initialised = trace_recorder, on_progress, True
 
     def set_request_stream_callback(self, callback: RequestStreamCallback | None) -> None:
         if callback is not None and not callable(callback):
             raise EngineError(f"the callback must be callable, not {type(callback).__name__}")
         self._birthplace.require()
         self._outbox.set_callback(callback)
+
+    def _announce(self, progress: LoadProgress) -> None:
+        if self._on_progress:
+            subject = progress.name, progress.model, progress.stage
+            self._outbox.notify(subject, functools.partial(self._on_progress, progress))
 
     # The loops
 
@@ -105,15 +127,16 @@ class ThreadedEngineImpl(ThreadedEngine):
             raise
 
     def _deliver(self) -> bool:
-        if (batch := self._outbox.take()) is None:
+        if (calls := self._outbox.take()) is None:
             return False
-        callback, outputs = batch
-        try:
-            callback(outputs)
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                raise
-            logger.exception("the request stream callback raised; the engine goes on")
+        for call in calls:
+            try:
+                call()
+            except BaseException as error:
+                on_main = threading.current_thread() is threading.main_thread()
+                if isinstance(error, KeyboardInterrupt) and on_main:
+                    raise
+                logger.exception("the host's callback raised; the engine goes on")
         return True
 
     def exit_background_loop(self) -> None:
@@ -145,7 +168,10 @@ class ThreadedEngineImpl(ThreadedEngine):
     def reload(self, engine_config_json: str | EngineConfig) -> None:
         given = engine_config_json
         config = EngineConfig.from_json(given.asjson() if isinstance(given, EngineConfig) else given)
-        self._change("reload", Change(config))
+        self._change("reload", Change(lambda _: config))
+
+    def update(self, **settings: Any) -> None:
+        self._change("update", Change(lambda config: edited(self._require(config), settings)))
 
     def unload(self) -> None:
         self._change("unload", Change(None))
@@ -163,6 +189,9 @@ class ThreadedEngineImpl(ThreadedEngine):
         finally:  # after Ctrl-C, a download stops, and later changes do not wait for it
             change.withdrawn = True
             self._mailbox.bell.ring()
+        if self._on_progress and self._stream.thread and not self._stream.is_current:
+            self._outbox.notify(reported := Bell(), reported.ring)
+            reported.wait(_PROGRESS_SECONDS)
 
     def _command(self, name: str, command: Call | Change) -> Any:
         self._birthplace.require()
@@ -177,7 +206,7 @@ class ThreadedEngineImpl(ThreadedEngine):
         if self._backend.is_follower():
             # Every rank runs the same program, and only rank 0 may go on with it.
             self._main.join(give_up=lambda: self._owner.lost)
-            raise SystemExit(self._mailbox.status.failure)
+            raise SystemExit(self._mailbox.status.default.failure)
         self._mailbox.put(command)
         return command.reply.wait()
 
@@ -195,17 +224,17 @@ class ThreadedEngineImpl(ThreadedEngine):
                 if self._accepting(request).model is in_force.model:
                     admission.check_room(in_force, self._outbox)
                     self._mailbox.put(Add(in_force.model, prepared))  # void without the promise
-                    return self._outbox.promise(prepared, held_bytes)
+                    return self._outbox.promise(in_force.model.entry, prepared, held_bytes)
 
     def tokenize(self, request: Request) -> list[int]:
         frontend = self._accepting(request).fetched.frontend
         with admission.refusing_on_error():
             return frontend.tokenize(request)
 
-    def _accepting(self, request: Request) -> ConfigInForce:
+    def _accepting(self, request: Request) -> ModelInForce:
         if not isinstance(request, Request):
             raise RequestError(f"expected a Request, not {type(request).__name__}")
-        return admission.accepting(self._status(), self._mailbox.closed)
+        return admission.accepting(admission.choose(self._status(), request.model), self._mailbox.closed)
 
     def abort_request(self, request_id: str) -> None:
         if self._birthplace.is_here and isinstance(request_id, str):
@@ -215,38 +244,30 @@ class ThreadedEngineImpl(ThreadedEngine):
 
     # Queries
 
-    def get_default_generation_config(self) -> GenerationConfig:
-        return copy.deepcopy(self._in_force().fetched.frontend.defaults)
+    def get_default_generation_config(self, *, model: str | None = None) -> GenerationConfig:
+        in_force = self._require(admission.choose(self._status(), model).in_force)
+        return copy.deepcopy(in_force.fetched.frontend.defaults)
 
     def get_engine_config(self) -> EngineConfig:
-        return copy.deepcopy(self._in_force().fetched.config)
+        return copy.deepcopy(self._require(self._status().config))
 
     def get_complete_engine_config(self) -> EngineConfig:
-        return self._in_force().complete_config()
+        self._require((status := self._status()).config)
+        return status.complete_config()
 
-    def _in_force(self) -> ConfigInForce:
-        if in_force := self._status().in_force:
-            return in_force
-        raise ConfigError(self._mailbox.closed or "no config is in force; call reload() first")
+    def _require(self, in_force: T | None) -> T:
+        if in_force is None:
+            raise ConfigError(self._mailbox.closed or "no config is in force; call reload() first")
+        return in_force
 
     def _status(self) -> Status:
         """A first load counts from the start of its download, which the core never sees."""
         self._birthplace.require()
         status = self._mailbox.status
-        if status.state == "unloaded" and not self._mailbox.closed and self._owner.changes.reloading:
-            return Status("loading")
+        if status.config is None and not self._mailbox.closed and self._owner.changes.reloading:
+            return Status.without_config("loading")
         return status
 
     def metrics(self) -> dict[str, Any]:
-        status, gauges = self._status(), self._core.gauges()
-        gauges["waiting"] += self._mailbox.waiting_requests
-        in_force = status.in_force
-        return {
-            "state": status.state,
-            "error": status.failure,
-            "model": in_force.fetched.config.model if in_force else None,
-            "kernels": self._backend.kernels,
-            "speculative_mode": in_force.settings.speculative_mode if in_force else None,
-            **gauges,
-            **self._reporter.metrics.summary(),
-        }
+        coming = self._owner.changes.coming  # first, so that a model is never in neither
+        return self._metrics.read(self._status(), coming, self._reporter.metrics, self._backend.kernels)

@@ -1,51 +1,29 @@
 """The models of one engine, and the changes between them: reload, unload, reset and sleep."""
 
-import copy
-import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-from ...config.engine import MAX_WAITING_BYTES, EngineConfig
-from ...config.settings import Settings, memory_budget
+from ...config.engine import EngineConfig, Entry, naming
 from ...contracts.backend import Backend, Sliced
 from ...errors import ConfigError
 from ...text.frontend import Prepared
 from ..reporter import Reporter
 from ..scheduling.sequence import OpenRequest
-from .served_model import FetchedConfig, ServedModel
+from .budget import Budget
+from .fetched import FetchedConfig, FetchedModel
+from .loads import Loads
+from .served_model import ServedModel
+from .status import ModelInForce, ModelStatus, State, Status
+from .turns import Turns
 
 logger = logging.getLogger("threaded_engine")
 
-State: TypeAlias = Literal["unloaded", "loading", "ready", "sleeping", "failed"]
-
-
-@dataclass(frozen=True)
-class ConfigInForce:
-    """A config in force. Other threads prepare requests against it."""
-
-    fetched: FetchedConfig
-    settings: Settings
-    measured: bool  # whether the settings come from the loaded model, and not from an estimate
-    model: ServedModel  # only for the owner thread to use
-
-    def complete_config(self) -> EngineConfig:
-        """It must load again, and give the same engine: what only the weights can tell is not guessed."""
-        config, inferred = copy.deepcopy(self.fetched.config), dataclasses.asdict(self.settings)
-        del inferred["kv_bytes"]
-        if not self.measured:
-            del inferred["max_total_sequence_length"], inferred["speculative_mode"]
-        waiting_bytes = config.max_waiting_bytes or MAX_WAITING_BYTES
-        return dataclasses.replace(config, max_waiting_bytes=waiting_bytes, **inferred)
-
-
-@dataclass(frozen=True)
-class Status:
-    state: State = "unloaded"
-    in_force: ConfigInForce | None = None
-    failure: str | None = None
+NO_GAUGES: dict[str, Any] = {
+    **dict.fromkeys(["running", "waiting", "kv_bytes", "prefix_cache_bytes", "weight_bytes"], 0),
+    "batching": None,
+}
 
 
 class Core:
@@ -55,17 +33,23 @@ class Core:
     arrived after the next `yield`, so a model is let go only then.
     """
 
-    def __init__(self, backend: Backend, reporter: Reporter, publish: Callable[[Status], None]) -> None:
-        self._backend, self._reporter, self._publish_status = backend, reporter, publish
-        self._current: ServedModel | None = None
+    def __init__(
+        self, backend: Backend, reporter: Reporter, loads: Loads, publish: Callable[[Status], None]
+    ) -> None:
+        self._backend, self._loads, self._publish_status = backend, loads, publish
+        self._reporter = reporter  # the default model's, whose counters outlive every config
+        self._config: EngineConfig | None = None
+        self._budget, self._turns = Budget(), Turns()
+        self._current: dict[Entry, ServedModel] = {}
+        self._arriving: list[ServedModel] = []  # with the reload that is under way
         self._retiring: list[ServedModel] = []
-        self._status = Status()
+        self._closed: dict[ServedModel, State] = {}  # current ones that take no requests
+        self._published: list[tuple[State, str | None]] = []
         self._needs_tidying = False
 
     @property
     def _models(self) -> list[ServedModel]:
-        current = self._current
-        return [*self._retiring, current] if current else list(self._retiring)
+        return [*self._retiring, *self._current.values(), *self._arriving]
 
     @property
     def busy(self) -> bool:
@@ -79,94 +63,132 @@ class Core:
             model.end(request_id, "abort")
 
     def step(self) -> None:
-        for model in self._models:
-            if model.busy:
-                self._needs_tidying = True
-                model.advance()
-        current = self._current
-        asleep = self._status.state == "sleeping"
-        if current and asleep and (current.batcher or current.load_error != self._status.failure):
-            self._publish()
+        if self.busy:
+            self._needs_tidying = True
+            self._turns.step(self._models, self._budget)
+        self._publish_if_changed()
 
     def rest(self) -> float | None:
-        """Between lifecycle changes: free what is no longer needed. Returns the seconds until the
-        model should fall asleep, if it ever should."""
+        """Between lifecycle changes: free what is no longer needed. Returns the seconds until a
+        model should fall asleep, if one ever should."""
         self._free_drained()
-        if self.busy:
-            return None
-        if self._needs_tidying:
+        waits = []
+        for model in self._current.values():
+            if model.batcher and not model.busy and (seconds := model.settings.idle_unload_seconds):
+                if (remaining := model.last_used + seconds - time.monotonic()) > 0:
+                    waits.append(remaining)
+                else:
+                    model.free()
+        if self._needs_tidying and not self.busy:
             self._needs_tidying = False
+            self._budget.trim(self._models)
             self._backend.release_memory()
-        current = self._current
-        if not (current and current.batcher and current.settings.idle_unload_seconds):
-            return None
-        remaining = current.last_used + current.settings.idle_unload_seconds - time.monotonic()
-        if remaining > 0:
-            return remaining
-        self._free(current)
-        self._publish()
-        return None
+        self._publish_if_changed()
+        return min(waits, default=None)
+
+    # Reload
 
     def reload(self, fetched: FetchedConfig) -> Sliced[None]:
-        began, old = time.perf_counter(), self._current
+        """Everything that can fail is staged first, and then all of it is put in force at once."""
+        began, budget = time.perf_counter(), Budget.of(fetched.config, self._backend.machine())
         self._free_drained()
         self._needs_tidying = True
+        kept = {
+            entry: old
+            for entry, new in fetched.models.items()
+            if (old := self._current.get(entry)) and old not in self._closed and new.has_weights_of(old.fetched)
+        }
+        leaving = [model for model in self._models if model not in kept.values()]
+        closed_before, displaced, models = dict(self._closed), list[ServedModel](), dict(kept)
         try:
-            if old and self._status.state != "failed" and fetched.has_weights_of(old.fetched):
-                yield from old.reconfigure(fetched)
-                self._publish()
-            else:
-                yield from self._replace(old, fetched)
+            # The default loads last, so that it is the one to stay awake if not all can.
+            for entry in reversed([entry for entry in fetched.models if entry not in kept]):
+                with naming(entry):
+                    models[entry] = new = self._new_model(entry, fetched.models[entry])
+                    if new.must_load:
+                        yield from self._make_way(new, leaving, displaced, budget)
+                        yield from new.load()
+            for entry, model in reversed(kept.items()):
+                with naming(entry):
+                    yield from self._stage(model, fetched.models[entry], budget)
+        except ConfigError:
+            yield from self._roll_back(displaced, closed_before)
+            raise
+        else:
+            for model in kept.values():
+                model.commit()
+            self._retiring, self._arriving, self._closed = leaving, [], {}
+            self._current = {entry: models[entry] for entry in fetched.models}
+            self._config, self._budget = fetched.config, budget
+            self._publish()
+            yield
+            self._free_drained()
+            budget.trim(self._models)
+            self._publish_if_changed()
         finally:
             self._reporter.span("engine", "reload", began, model=fetched.config.model)
 
-    def _replace(self, old: ServedModel | None, fetched: FetchedConfig) -> Sliced[None]:
-        new = ServedModel(self._backend, fetched, self._reporter)
-        resident = sum(model.resident_bytes for model in self._models)
-        if not resident:
-            self._backend.set_threads(new.settings.num_threads)
-        room = memory_budget(fetched.config, self._backend.machine()) - resident
-        try:
-            if new.must_load:
-                fits = fetched.estimate.weight_bytes <= room
-                yield from new.load() if fits else self._load_in_place_of(old, new)
-        except ConfigError:
-            self._backend.release_memory()
-            if old and not resident:
-                self._backend.set_threads(old.settings.num_threads)
-            raise
-        self._retiring, self._current = self._models, new
-        self._publish()
-        yield
-        self._free_drained()
+    def _new_model(self, entry: Entry, fetched: FetchedModel) -> ServedModel:
+        old = self._current.get(entry)
+        reporter = old.reporter if old else self._reporter.another() if entry else self._reporter
+        model = ServedModel(self._backend, self._loads, entry, fetched, reporter)
+        if not any(other.resident for other in self._models):
+            self._backend.set_threads(model.settings.num_threads)
+        self._arriving.append(model)
+        return model
 
-    def _load_in_place_of(self, old: ServedModel | None, new: ServedModel) -> Sliced[None]:
+    def _make_way(
+        self, new: ServedModel, leaving: list[ServedModel], displaced: list[ServedModel], budget: Budget
+    ) -> Sliced[None]:
+        """The models that are leaving serve while it loads, if they fit. If not, they go to `displaced`."""
+        size = new.wanted_bytes
+        staying = [model for model in self._models if model not in leaving]
+        yield from self._turns.wait_for(lambda: budget.make_room(size, staying))
+        if budget.make_room(size, self._models, keep=leaving):
+            return
         logger.warning(
             "both models do not fit in memory: new requests are refused until the new one is loaded"
         )
-        before = self._status.state
-        self._publish("loading")
+        self._closed.update(dict.fromkeys(leaving, "loading"))
+        self._publish()
         yield
-        while self.busy:
+        while any(model.busy for model in leaving):
             yield
-        was_loaded = bool(old and old.batcher)
-        for model in self._models:
-            self._free(model)
-        try:
-            yield from new.load()
-        except ConfigError:
-            self._backend.release_memory()
-            lost = before == "failed"
-            if old and was_loaded:
-                try:
-                    yield from old.load()
-                except ConfigError as error:
-                    old.load_error, lost = str(error), True
-            self._publish("failed" if lost else None)
-            raise
+        displaced += [model for model in leaving if model.batcher and model not in self._retiring]
+        for model in leaving:
+            model.free()
+        yield from self._await_room(new, size, budget)
+
+    def _stage(self, model: ServedModel, fetched: FetchedModel, budget: Budget) -> Sliced[None]:
+        while model.waking:
+            yield
+        if not model.stage_asleep(fetched):
+            if model.lacks_weights_for(fetched):
+                yield from self._await_room(model, fetched.estimate.weight_bytes, budget)
+            yield from model.stage_loaded(fetched)
+
+    def _await_room(self, model: ServedModel, size: int, budget: Budget) -> Sliced[None]:
+        others = [other for other in self._models if other is not model]
+        return self._turns.wait_for(lambda: not model.waking and budget.make_room(size, others))
+
+    def _roll_back(self, displaced: list[ServedModel], closed: dict[ServedModel, State]) -> Sliced[None]:
+        for model in self._current.values():
+            model.discard()
+        while self._arriving:
+            self._arriving.pop().free()
+        for model in displaced:
+            try:
+                yield from self._await_room(model, model.wanted_bytes, self._budget)
+                yield from model.load()
+            except ConfigError as error:
+                model.load_error, closed[model] = str(error), "failed"
+        self._closed = closed
+        self._publish()
+
+    # Other changes
 
     def unload(self) -> Sliced[None]:
-        self._retiring, self._current = self._models, None
+        self._retiring, self._current, self._config, self._closed = self._models, {}, None, {}
         self._publish()
         yield
         self.close()
@@ -175,45 +197,49 @@ class Core:
         for model in self._models:
             model.end_all("abort")
             model.clear_caches()
-        self._reporter.metrics.reset()
+        for reporter in {self._reporter, *(model.reporter for model in self._models)}:
+            reporter.metrics.reset()
         self._needs_tidying = True
 
     def close(self) -> None:
         for model in self._models:
             model.end_all("abort")
-            self._free(model)
-        self._retiring, self._current = [], None
+            model.free()
+        self._retiring, self._current, self._arriving, self._closed = [], {}, [], {}
 
     def _free_drained(self) -> None:
         for model in [model for model in self._retiring if not model.busy]:
-            self._free(model)
+            model.free()
             self._retiring.remove(model)
 
-    def _free(self, model: ServedModel) -> None:
-        model.free()
-        self._backend.release_memory()
+    # For other threads
 
-    def _publish(self, state: State | None = None) -> None:
-        model = self._current
-        if model is None:
-            self._status = Status(state or "unloaded")
-        else:
-            self._backend.set_threads(model.settings.num_threads)
-            self._reporter.verbose = model.settings.verbose
-            in_force = ConfigInForce(model.fetched, model.settings, model.measured is not None, model)
-            state = state or ("ready" if model.batcher else "sleeping")
-            self._status = Status(state, in_force, model.load_error)
-        self._publish_status(self._status)
+    def _states(self) -> list[tuple[State, str | None]]:
+        return [
+            (self._closed.get(model) or ("ready" if model.batcher else "sleeping"), model.load_error)
+            for model in self._current.values()
+        ]
 
-    def gauges(self) -> dict[str, Any]:
-        """The one method that other threads may call: it only reads."""
-        models = self._models
-        batchers = [batcher for model in models if (batcher := model.batcher)]
-        return {
-            "running": sum(len(batcher.scheduler.running) for batcher in batchers),
-            "waiting": sum(batcher.scheduler.waiting for batcher in batchers)
-            + sum(len(m.sleepers) for m in models),
-            "prefix_cache_bytes": sum(batcher.caches.prefixes.bytes for batcher in batchers),
-            "weight_bytes": sum(batcher.runner.traits.footprint.weight_bytes for batcher in batchers),
-            "batching": batchers[-1].runner.traits.batching if batchers else None,
-        }
+    def _publish_if_changed(self) -> None:
+        if self._states() != self._published:
+            self._publish()
+
+    def _publish(self) -> None:
+        self._published, statuses = self._states(), {}
+        for model, (state, failure) in zip(self._current.values(), self._published, strict=True):
+            model.reporter.verbose = model.settings.verbose
+            in_force = ModelInForce(model.fetched, model.settings, model.version.measured is not None, model)
+            statuses[model.entry] = ModelStatus(state, in_force, failure)
+        if statuses:
+            self._backend.set_threads(self._current[None].settings.num_threads)
+        self._publish_status(Status(self._config, statuses) if statuses else Status())
+
+    def gauges(self, entry: Entry) -> dict[str, Any]:
+        """The one method that other threads may call: it only reads. Retiring versions count too."""
+        totals = dict(NO_GAUGES)
+        for model in [*self._retiring, self._current.get(entry)]:
+            if model and model.entry == entry:
+                totals |= {name: totals[name] + value for name, value in model.gauges().items()}
+                if batcher := model.batcher:
+                    totals["batching"] = batcher.runner.traits.batching
+        return totals

@@ -1,80 +1,88 @@
-"""One version of a model through its life: asleep, waking, or batching."""
+"""One set of weights through its life: asleep, waking, or batching."""
 
-import contextlib
-import dataclasses
+import itertools
 import logging
+import math
 import time
-import traceback
-from dataclasses import dataclass
+from typing import Any
 
-from ...config.engine import EngineConfig
-from ...config.settings import Footprint, Settings, infer_settings
-from ...contracts.backend import Backend, Checkpoint, Runner, Sliced, Traits
+from ...config.engine import Entry
+from ...config.settings import Settings
+from ...contracts.backend import Backend, Sliced
 from ...contracts.output import FinishReason
-from ...errors import ConfigError, describe
-from ...text.frontend import Frontend
+from ...errors import ConfigError
 from ..batcher import Batcher
 from ..reporter import Reporter
 from ..scheduling.sequence import OpenRequest
 from ..speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from .fetched import FetchedModel
+from .loads import Loads
+from .runners import Loader, Runners, Version
 
 logger = logging.getLogger("threaded_engine")
 
 
-@dataclass(frozen=True)
-class FetchedConfig:
-    """A config with all that could be fetched and checked off the owner thread."""
-
-    config: EngineConfig
-    frontend: Frontend
-    draft: Checkpoint | None
-    estimate: Footprint  # of the model and its draft
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return self.frontend.checkpoint
-
-    def has_weights_of(self, other: "FetchedConfig") -> bool:
-        return self.checkpoint is other.checkpoint and self.config.quantization == other.config.quantization
-
-
 class ServedModel:
-    def __init__(self, backend: Backend, fetched: FetchedConfig, reporter: Reporter) -> None:
-        self._backend, self._reporter = backend, reporter
-        self.fetched = fetched
-        self.settings, sure = self._foresee(fetched, None)
+    """A new config is staged, which may fail and changes nothing, and then committed, which cannot fail."""
+
+    def __init__(
+        self, backend: Backend, loads: Loads, entry: Entry, fetched: FetchedModel, reporter: Reporter
+    ) -> None:
+        self._backend, self._loader = backend, Loader(backend, loads, entry)
+        self.entry, self.reporter = entry, reporter
+        self.version, sure = self._loader.foresee(fetched, None)
         self.must_load = not (sure and self.settings.lazy_load)  # before it can be put in force
-        self.measured: list[Traits] | None = None  # of the model and its draft, when last loaded
         self.batcher: Batcher | None = None
-        self.sleepers: dict[str, OpenRequest] = {}  # requests that wait for the weights
+        self.sleepers: dict[str, OpenRequest] = {}  # requests that the batcher does not have yet
         self.load_error: str | None = None  # why it last failed to wake
         self.last_used = time.monotonic()
-        self._draft_runner: Runner | None = None
+        self._runners = Runners()
         self._drafter: Drafter | None = None
-        self._loading = False  # for a request or for a reload
+        self._staged: tuple[Version, Runners] | None = None
+        self._loading: FetchedModel | None = None  # for a request or for a reload
         self._waking: Sliced[None] | None = None  # a load for a request
+        self._ceded_bytes = 0  # of its KV budget, to other models
+
+    @property
+    def fetched(self) -> FetchedModel:
+        return self.version.fetched
+
+    @property
+    def settings(self) -> Settings:
+        return self.version.settings
+
+    # Requests
 
     @property
     def busy(self) -> bool:
-        return bool(self._waking or self.sleepers or (self.batcher and self.batcher.requests))
+        return bool(self.sleepers) or self.working
 
     @property
-    def resident_bytes(self) -> int:
-        if not self.batcher:
-            return self.fetched.estimate.weight_bytes if self._loading or self.sleepers else 0
-        footprint = _footprint(_traits(self.batcher.runner, self._draft_runner))
-        running = sum(footprint.kv_bytes(sequence.length) for sequence in self.batcher.scheduler.running)
-        return footprint.weight_bytes + running + self.batcher.caches.prefixes.bytes
+    def working(self) -> bool:
+        """Whether it has begun work that `advance` goes on with."""
+        return bool(self._waking or (self.batcher and self.batcher.requests))
+
+    @property
+    def waking(self) -> bool:
+        return self._waking is not None
+
+    @property
+    def can_wake(self) -> bool:
+        """Not while a reload decides what it is to wake as."""
+        return not (self._loading or self._staged)
 
     def add(self, request: OpenRequest) -> None:
-        if self.batcher:
-            self.batcher.add(request)
-        else:
-            self.sleepers[request.prepared.request_id] = request
+        self.sleepers[request.prepared.request_id] = request
+
+    def admit(self) -> None:
+        if self.batcher and self.sleepers:
+            sleepers, self.sleepers = self.sleepers, {}
+            for request in sleepers.values():
+                self.batcher.add(request)
 
     def end(self, request_id: str, reason: FinishReason, error: str | None = None) -> None:
         if request := self.sleepers.pop(request_id, None):
-            self._reporter.outputs(request.end(reason, error))
+            self.reporter.outputs(request.end(reason, error))
         elif self.batcher:
             self.batcher.end(request_id, reason, error)
 
@@ -86,7 +94,7 @@ class ServedModel:
         """One step, or one slice of waking."""
         if self.batcher:
             self.batcher.step()
-        elif self._waking or not self._loading:
+        else:
             self._waking = self._waking or self.load()
             try:
                 next(self._waking)
@@ -98,99 +106,128 @@ class ServedModel:
                 self.end_all("error", self.load_error)
         self.last_used = time.monotonic()
 
-    def load(self, fetched: FetchedConfig | None = None) -> Sliced[None]:
-        """Under its own config, or a new one. Raises ConfigError with nothing loaded or changed."""
-        fetched, self._loading = fetched or self.fetched, True
-        with contextlib.ExitStack() as on_failure:
-            try:
-                runner = yield from self._load_runner(fetched, fetched.checkpoint)
-                on_failure.callback(runner.close)
-                on_failure.callback(self._drop_draft)
-                if fetched.draft:
-                    self._draft_runner = yield from self._load_runner(fetched, fetched.draft, draft=True)
-            finally:
-                self._loading = False
-            measured = _traits(runner, self._draft_runner)
-            settings = self._infer(fetched, measured)
-            on_failure.pop_all()
-        self.batcher, self.load_error = Batcher(runner, settings, self._reporter), None
-        self._apply(fetched, settings, measured)
-        for request in self.sleepers.values():
-            self.batcher.add(request)
-        self.sleepers = {}
-        self.last_used = time.monotonic()
+    # Configs
 
-    def reconfigure(self, fetched: FetchedConfig) -> Sliced[None]:
-        """New settings on the same weights, all at once or not at all."""
-        while self._waking:
-            yield
+    def load(self) -> Sliced[None]:
+        """Under its own config. Raises ConfigError with nothing loaded."""
+        yield from self.stage_loaded(self.fetched)
+        self.commit()
+        self.admit()
+
+    def stage_asleep(self, fetched: FetchedModel) -> bool:
+        """Stages new settings if it is asleep, and they need no load."""
         if self.batcher:
-            return (yield from self._reconfigure_awake(fetched, self.batcher.runner))
-        measured = self.measured if fetched.draft is self.fetched.draft else None
-        settings, sure = self._foresee(fetched, measured)
-        if sure and (settings.lazy_load or settings.idle_unload_seconds):
-            return self._apply(fetched, settings, measured)
-        return (yield from self.load(fetched))
+            return False
+        measured = self.version.measured if fetched.draft is self.fetched.draft else None
+        version, sure = self._loader.foresee(fetched, measured)
+        # One that was not allowed to sleep before either has given way to another model.
+        if sure and (fetched.may_sleep or (measured and not self.fetched.may_sleep)):
+            self._staged = version, Runners()
+        return bool(self._staged)
 
-    def _reconfigure_awake(self, fetched: FetchedConfig, runner: Runner) -> Sliced[None]:
-        draft_runner = self._draft_runner if fetched.draft is self.fetched.draft else None
-        with contextlib.ExitStack() as on_failure:
-            if fetched.draft and not draft_runner:
-                draft_runner = yield from self._load_runner(fetched, fetched.draft, draft=True)
-                on_failure.callback(draft_runner.close)
-            measured = _traits(runner, draft_runner)
-            settings = self._infer(fetched, measured)
-            on_failure.pop_all()
-        old_runner, self._draft_runner = self._draft_runner, draft_runner
-        if old_runner is not draft_runner or settings.speculative_mode != self.settings.speculative_mode:
+    def lacks_weights_for(self, fetched: FetchedModel) -> bool:
+        return not self.batcher or fetched.draft not in (None, self.fetched.draft)
+
+    def stage_loaded(self, fetched: FetchedModel) -> Sliced[None]:
+        same_draft = fetched.draft is self.fetched.draft
+        self._loading = fetched
+        try:
+            kept = self._runners if same_draft else Runners(self._runners.main)
+            self._staged = yield from self._loader.load(fetched, kept)
+        finally:
+            self._loading = None
+
+    def commit(self) -> None:
+        assert self._staged
+        (version, runners), before, self._staged = self._staged, self._runners, None
+        mode = version.settings.speculative_mode
+        if runners.draft is not before.draft or mode != self.settings.speculative_mode:
             self._drafter = None
-        self._apply(fetched, settings, measured)
-        if old_runner and old_runner is not draft_runner:
-            old_runner.close()
+        self.version, self._runners = version, runners
+        if runners.main:
+            if not self.batcher:
+                self.batcher, self.load_error = Batcher(runners.main, self.settings, self.reporter), None
+                self.last_used = time.monotonic()
+            self._drafter = self._drafter or self._new_drafter()
+            self._configure()
+        before.close(but=runners)
 
-    def _apply(self, fetched: FetchedConfig, settings: Settings, measured: list[Traits] | None) -> None:
-        self.fetched, self.settings, self.measured = fetched, settings, measured
-        if not self.batcher:
-            return
-        if settings.speculative_mode == "ngram":
-            self._drafter = self._drafter or NgramDrafter()
-        elif settings.speculative_mode == "small_draft" and self._draft_runner and fetched.draft:
+    def discard(self) -> None:
+        if self._staged:
+            (_, runners), self._staged = self._staged, None
+            runners.close(but=self._runners)
+
+    def _new_drafter(self) -> Drafter | None:
+        mode, fetched = self.settings.speculative_mode, self.fetched
+        if mode == "small_draft" and self._runners.draft and fetched.draft:
             vocab_size = min(fetched.draft.vocab_size, fetched.checkpoint.vocab_size)
-            self._drafter = self._drafter or ModelDrafter(self._draft_runner, vocab_size)
-        self.batcher.configure(settings, self._drafter)
+            return ModelDrafter(self._runners.draft, vocab_size)
+        return NgramDrafter() if mode == "ngram" else None
 
-    def _foresee(self, fetched: FetchedConfig, measured: list[Traits] | None) -> tuple[Settings, bool]:
-        """The settings without a load, and whether they hold. An estimate of the memory can be far too
-        high, so only the loaded model may refuse the limits that a config asks for."""
-        try:
-            return self._infer(fetched, measured), True
-        except ConfigError:
-            if measured:
-                raise
-        unlimited = dataclasses.replace(fetched.config, max_total_sequence_length=None, max_num_sequence=None)
-        return self._infer(dataclasses.replace(fetched, config=unlimited), None), False
+    def _configure(self) -> None:
+        if self.batcher:
+            self.batcher.configure(self.version.settings_without(self._ceded_bytes), self._drafter)
 
-    def _infer(self, fetched: FetchedConfig, measured: list[Traits] | None) -> Settings:
-        footprint = _footprint(measured) if measured else fetched.estimate
-        config, checkpoint = fetched.config, fetched.checkpoint
-        settings = infer_settings(config, self._backend.machine(), footprint, checkpoint.context_length)
-        if config.speculative_mode is None and measured and measured[0].batching == "fused":
-            # There it is measured to cost nothing, and cannot change even a near tie.
-            return dataclasses.replace(settings, speculative_mode="ngram")
-        return settings
+    # Memory
 
-    def _load_runner(
-        self, fetched: FetchedConfig, checkpoint: Checkpoint, *, draft: bool = False
-    ) -> Sliced[Runner]:
-        # A draft keeps its stored width: it may well be quantised already, in another way.
-        quantization = None if draft else fetched.config.quantization
-        try:
-            return (yield from self._backend.load(checkpoint, quantization, draft=draft))
-        except Exception as error:
-            logger.debug("loading %s failed", checkpoint.name, exc_info=True)
-            traceback.clear_frames(error.__traceback__)  # they hold the weights
-            problem = describe(error)
-        raise ConfigError(f"cannot load {checkpoint.name}: {problem}")
+    @property
+    def resident(self) -> bool:
+        return bool(self.batcher or self._loading or (self._staged and self._staged[1].main))
+
+    @property
+    def idle(self) -> bool:
+        """Whether it could sleep now."""
+        return not (self.working or self._loading)
+
+    @property
+    def running(self) -> bool:
+        return bool(self.batcher and self.batcher.scheduler.running)
+
+    @property
+    def held_bytes(self) -> int:
+        """Its weights, whether loaded or not, and its running sequences."""
+        version = self._staged[0] if self._staged else self.version
+        footprint = self._loading.estimate if self._loading else version.footprint
+        return footprint.weight_bytes + self._kv_bytes()
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.held_bytes + (self.batcher.caches.prefixes.bytes if self.batcher else 0)
+
+    @property
+    def wanted_bytes(self) -> int:
+        """What it would hold with the longest of its next requests started."""
+        requests = self.batcher.requests if self.batcher else self.sleepers
+        first = itertools.islice(requests.values(), self.settings.max_num_sequence)
+        lengths = [s.length for request in first for s in request.sequences if s.cache is None]
+        footprint = self.version.footprint
+        start = footprint.bytes_per_sequence + footprint.kv_bytes(max(lengths)) if lengths else 0
+        # The scheduler leaves each sequence room for its next tokens.
+        return self.held_bytes + start + 2 * min(len(requests), self.settings.max_num_sequence) * footprint.kv_bytes(1)
+
+    def _kv_bytes(self) -> int:
+        """From any thread. A page that sequences share counts once."""
+        if not (batcher := self.batcher):
+            return 0
+        running, footprint, traits = list(batcher.scheduler.running), self.version.footprint, batcher.runner.traits
+        pages = [page for sequence in running for page in sequence.pages]
+        shared = (len(pages) - len(set(pages))) * traits.page_tokens * traits.footprint.bytes_per_token
+        return sum(footprint.bytes_per_sequence + footprint.kv_bytes(s.length) for s in running) - shared
+
+    def cede(self, size: int) -> None:
+        """Leave this much of the budget to other models."""
+        if size != self._ceded_bytes:
+            self._ceded_bytes = size
+            self._configure()
+
+    def shrink_caches(self, size: int) -> int:
+        """By this many bytes, if it can. Returns by how many it did."""
+        if not self.batcher:
+            return 0
+        prefixes = self.batcher.caches.prefixes
+        before = prefixes.bytes
+        prefixes.shrink(max_bytes=max(before - size, 0), max_entries=math.inf)
+        return before - prefixes.bytes
 
     def clear_caches(self) -> None:
         if self.batcher:
@@ -198,23 +235,24 @@ class ServedModel:
             self.batcher.runner.forget_images()
 
     def free(self) -> None:
-        """Drop the weights. Open requests must have ended."""
+        """Drop the weights. The batcher's requests must have ended. What is staged stays so, asleep."""
         if self._waking:
             self._waking.close()
-        batcher, self.batcher, self._waking = self.batcher, None, None
-        if batcher:
-            batcher.runner.close()
-        self._drop_draft()
+        runners, self._runners = self._runners, Runners()
+        self.batcher = self._waking = self._drafter = None
+        if self._staged:
+            self._staged[1].close(but=runners)
+            self._staged = self._staged[0], Runners()
+        runners.close()
+        self._backend.release_memory()
 
-    def _drop_draft(self) -> None:
-        if self._draft_runner:
-            self._draft_runner.close()
-        self._draft_runner = self._drafter = None
-
-
-def _traits(*runners: Runner | None) -> list[Traits]:
-    return [runner.traits for runner in runners if runner]
-
-
-def _footprint(measured: list[Traits]) -> Footprint:
-    return sum((traits.footprint for traits in measured), Footprint(0, 0))
+    def gauges(self) -> dict[str, Any]:
+        """From any thread."""
+        batcher = self.batcher
+        return {
+            "running": len(batcher.scheduler.running) if batcher else 0,
+            "waiting": len(self.sleepers) + (batcher.scheduler.waiting if batcher else 0),
+            "kv_bytes": self._kv_bytes(),
+            "prefix_cache_bytes": batcher.caches.prefixes.bytes if batcher else 0,
+            "weight_bytes": batcher.runner.traits.footprint.weight_bytes if batcher else 0,
+        }

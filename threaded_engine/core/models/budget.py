@@ -1,0 +1,52 @@
+"""The one memory budget: who gives way when a model needs room."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ...config.engine import EngineConfig
+from ...config.settings import Machine, memory_budget
+from .served_model import ServedModel
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory_bytes: float = math.inf
+    most_models: float = math.inf
+
+    @classmethod
+    def of(cls, config: EngineConfig, machine: Machine) -> "Budget":
+        return cls(memory_budget(config, machine), config.max_loaded_models or math.inf)
+
+    def make_room(self, size: int, others: Iterable[ServedModel], keep: Collection[ServedModel] = ()) -> bool:
+        """For one model of this size beside the others, of which those in `keep` stay awake.
+
+        Their prefix caches go first, and then the idle ones sleep, the one used longest ago first.
+        Nothing is given up unless that makes enough room.
+        """
+        staying = sorted((model for model in others if model.resident), key=lambda model: model.last_used)
+        idle = [model for model in staying if model.idle and model not in keep]
+        leaving = []
+        while not self._fits(size, staying):
+            if not idle:
+                return False
+            leaving.append(idle.pop(0))
+            staying.remove(leaving[-1])
+        for model in leaving:
+            model.free()
+        excess = size + sum(model.resident_bytes for model in staying) - self.memory_bytes
+        for model in staying:
+            if excess > 0:
+                excess -= model.shrink_caches(int(excess))
+        return True
+
+    def trim(self, models: Collection[ServedModel]) -> None:
+        """After the budget has shrunk. The model that was used last stays."""
+        resident = sorted((model for model in models if model.resident), key=lambda model: model.last_used)
+        if len(resident) > 1:
+            self.make_room(resident[-1].resident_bytes, resident[:-1])
+
+    def _fits(self, size: int, others: list[ServedModel]) -> bool:
+        """A model that is alone has been checked against the budget already."""
+        held = sum(model.held_bytes for model in others)
+        return not others or (len(others) < self.most_models and size + held <= self.memory_bytes)

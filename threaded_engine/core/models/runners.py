@@ -1,0 +1,115 @@
+"""Loads a model's weights and its draft's, and infers the settings that they allow."""
+
+import contextlib
+import dataclasses
+import logging
+import traceback
+from dataclasses import dataclass
+
+from ...config.engine import Entry
+from ...config.settings import Footprint, Settings, infer_settings
+from ...contracts.backend import Backend, Checkpoint, Runner, Sliced, Traits
+from ...errors import ConfigError, describe
+from .fetched import FetchedModel
+from .loads import Loads, reporting
+
+logger = logging.getLogger("threaded_engine")
+
+
+@dataclass(frozen=True)
+class Version:
+    """A model's config with the settings that follow from it."""
+
+    fetched: FetchedModel
+    settings: Settings
+    measured: list[Traits] | None  # of the model and its draft, when last loaded
+
+    @property
+    def footprint(self) -> Footprint:
+        return _footprint(self.fetched, self.measured)
+
+    def settings_without(self, size: int) -> Settings:
+        """While other models hold this much of the memory. Recurrent state gets at most half of the rest."""
+        settings, state_bytes = self.settings, self.footprint.bytes_per_sequence
+        sequences = settings.max_num_sequence
+        room = settings.kv_bytes + sequences * state_bytes - size
+        if size and state_bytes:
+            sequences = max(1, min(sequences, room // 2 // state_bytes))
+        return dataclasses.replace(settings, max_num_sequence=sequences, kv_bytes=room - sequences * state_bytes)
+
+
+@dataclass(frozen=True)
+class Runners:
+    main: Runner | None = None
+    draft: Runner | None = None
+
+    @property
+    def loaded(self) -> list[Runner]:
+        return [runner for runner in (self.main, self.draft) if runner]
+
+    def close(self, but: "Runners | None" = None) -> None:
+        for runner in self.loaded:
+            if not (but and runner in but.loaded):
+                runner.close()
+
+
+class Loader:
+    """For one entry of the config."""
+
+    def __init__(self, backend: Backend, loads: Loads, entry: Entry) -> None:
+        self._backend, self._loads, self._entry = backend, loads, entry
+
+    def foresee(self, fetched: FetchedModel, measured: list[Traits] | None) -> tuple[Version, bool]:
+        """The settings without a load, and whether they hold. An estimate of the memory can be far too
+        high, so only the loaded model may refuse the limits that a config asks for."""
+        try:
+            return self._infer(fetched, measured), True
+        except ConfigError:
+            if measured:
+                raise
+        unlimited = dataclasses.replace(fetched.config, max_total_sequence_length=None, max_num_sequence=None)
+        version = self._infer(dataclasses.replace(fetched, config=unlimited), None)
+        return dataclasses.replace(version, fetched=fetched), False
+
+    def load(self, fetched: FetchedModel, kept: Runners) -> Sliced[tuple[Version, Runners]]:
+        """Loads what `kept` lacks, or raises ConfigError with nothing more loaded."""
+        main, draft = kept.main, kept.draft
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._backend.release_memory)
+            if not main:
+                main = yield from self._load(fetched, fetched.checkpoint, draft=False)
+                on_failure.callback(main.close)
+            if fetched.draft and not draft:
+                draft = yield from self._load(fetched, fetched.draft, draft=True)
+                on_failure.callback(draft.close)
+            runners = Runners(main, draft)
+            version = self._infer(fetched, [runner.traits for runner in runners.loaded])
+            on_failure.pop_all()
+        return version, runners
+
+    def _load(self, fetched: FetchedModel, checkpoint: Checkpoint, *, draft: bool) -> Sliced[Runner]:
+        # A draft keeps its stored width: it may well be quantised already, in another way.
+        quantization = None if draft else fetched.config.quantization
+        name = self._entry or fetched.checkpoint.name
+        try:
+            size = self._backend.estimate(checkpoint, quantization, draft=draft).weight_bytes
+            with self._loads.following(self._entry, name, checkpoint.name, "load") as report:
+                slices = self._backend.load(checkpoint, quantization, draft=draft)
+                return (yield from reporting(slices, report, size))
+        except Exception as error:
+            logger.debug("loading %s failed", checkpoint.name, exc_info=True)
+            traceback.clear_frames(error.__traceback__)  # they hold the weights
+            problem = describe(error)
+        raise ConfigError(f"cannot load {checkpoint.name}: {problem}")
+
+    def _infer(self, fetched: FetchedModel, measured: list[Traits] | None) -> Version:
+        config, footprint = fetched.config, _footprint(fetched, measured)
+        settings = infer_settings(config, self._backend.machine(), footprint, fetched.checkpoint.context_length)
+        if config.speculative_mode is None and measured and measured[0].batching == "fused":
+            # There it is measured to cost nothing, and cannot change even a near tie.
+            settings = dataclasses.replace(settings, speculative_mode="ngram")
+        return Version(fetched, settings, measured)
+
+
+def _footprint(fetched: FetchedModel, measured: list[Traits] | None) -> Footprint:
+    return sum((traits.footprint for traits in measured), Footprint(0, 0)) if measured else fetched.estimate

@@ -1,0 +1,68 @@
+"""What the owner thread tells the other threads about its models."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from ...config.engine import ENGINE_KEYS, MAX_WAITING_BYTES, EngineConfig, Entry
+from ...config.settings import Settings
+from .fetched import FetchedModel
+from .served_model import ServedModel
+
+State: TypeAlias = Literal["unloaded", "loading", "ready", "sleeping", "failed"]
+
+
+@dataclass(frozen=True)
+class ModelInForce:
+    """Other threads prepare requests against it."""
+
+    fetched: FetchedModel
+    settings: Settings
+    measured: bool  # whether the settings come from the loaded model, and not from an estimate
+    model: ServedModel  # only for the owner thread to use
+
+    def inferred(self) -> dict[str, Any]:
+        """What only the weights can tell is not guessed."""
+        values = dataclasses.asdict(self.settings)
+        del values["kv_bytes"]
+        if not self.measured:
+            del values["max_total_sequence_length"], values["speculative_mode"]
+        return values
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    state: State = "unloaded"
+    in_force: ModelInForce | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    config: EngineConfig | None = None
+    models: Mapping[Entry, ModelStatus] = field(default_factory=lambda: {None: ModelStatus()})
+
+    @classmethod
+    def without_config(cls, state: State, failure: str | None = None) -> "Status":
+        return cls(None, {None: ModelStatus(state, None, failure)})
+
+    @property
+    def default(self) -> ModelStatus:
+        return self.models[None]
+
+    @property
+    def names(self) -> dict[str, Entry]:
+        """What requests may ask for, the default first."""
+        return {entry or str(self.config.model): entry for entry in self.models} if self.config else {}
+
+    def complete_config(self) -> EngineConfig:
+        """It loads again, and gives the same engine."""
+        assert self.config
+        config = copy.deepcopy(self.config)
+        inferred = {entry: each.in_force.inferred() for entry, each in self.models.items() if each.in_force}
+        for name, values in (config.models or {}).items():
+            values.update({key: value for key, value in inferred[name].items() if key not in ENGINE_KEYS})
+        waiting_bytes = config.max_waiting_bytes or MAX_WAITING_BYTES
+        return dataclasses.replace(config, max_waiting_bytes=waiting_bytes, **inferred[None])
