@@ -131,7 +131,7 @@ class EngineConfig:
 
     models: dict[str, dict[str, Any]] | None = setting(
         Rule(_check_models, {"type": "object", "additionalProperties": {"$ref": "#/$defs/entry"}}),
-        "More models, by the name that requests use. An entry inherits no key, and loads at its first request.",
+        "More models, by the name that requests use. Each inherits no key, and loads on demand.",
     )
     max_loaded_models: int | None = setting(integer(1), "How many models may be awake at once.")
 

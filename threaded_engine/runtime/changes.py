@@ -78,7 +78,9 @@ class Changes:
 
 
 class _Fetch:
-    def __init__(self, backend: Backend, loads: Loads, mailbox: Mailbox, change: Change, config: EngineConfig) -> None:
+    def __init__(
+        self, backend: Backend, loads: Loads, mailbox: Mailbox, change: Change, config: EngineConfig
+    ) -> None:
         self._change = change
         self._outcome: FetchedConfig | EngineError | None = None
         status = mailbox.status

@@ -19,7 +19,9 @@ class MetricsReader:
     loads: Loads
     mailbox: Mailbox
 
-    def read(self, status: Status, coming: EngineConfig | None, counters: Metrics, kernels: str) -> dict[str, Any]:
+    def read(
+        self, status: Status, coming: EngineConfig | None, counters: Metrics, kernels: str
+    ) -> dict[str, Any]:
         """`coming` is the config that a reload is bringing in, and `counters` are the default model's."""
         loads = self.loads.under_way()
 
@@ -44,5 +46,7 @@ class MetricsReader:
         models = {name: by_entry[entry] for name, entry in status.names.items()}
         for entry, model in model_ids(coming).items() if coming else ():
             if (name := entry or model) not in models:
-                models[name] = describe(entry, ModelStatus("loading"), NO_GAUGES, Metrics()) | {"model": model}
+                models[name] = describe(entry, ModelStatus("loading"), NO_GAUGES, Metrics()) | {
+                    "model": model
+                }
         return {**by_entry[None], "models": models}

@@ -96,7 +96,9 @@ class Core:
         kept = {
             entry: old
             for entry, new in fetched.models.items()
-            if (old := self._current.get(entry)) and old not in self._closed and new.has_weights_of(old.fetched)
+            if (old := self._current.get(entry))
+            and old not in self._closed
+            and new.has_weights_of(old.fetched)
         }
         leaving = [model for model in self._models if model not in kept.values()]
         closed_before, displaced, models = dict(self._closed), list[ServedModel](), dict(kept)

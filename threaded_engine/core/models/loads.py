@@ -25,7 +25,9 @@ class Loads:
         return dict(self._under_way.copy().values())
 
     @contextlib.contextmanager
-    def following(self, entry: Entry, name: str, model: str, stage: Literal["download", "load"]) -> Iterator[Progress]:
+    def following(
+        self, entry: Entry, name: str, model: str, stage: Literal["download", "load"]
+    ) -> Iterator[Progress]:
         """A stage that has reported anything, and does not fail, ends with all of it done."""
         key, last_time = object(), -_REPORT_SECONDS
 

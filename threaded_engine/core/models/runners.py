@@ -35,7 +35,9 @@ class Version:
         room = settings.kv_bytes + sequences * state_bytes - size
         if size and state_bytes:
             sequences = max(1, min(sequences, room // 2 // state_bytes))
-        return dataclasses.replace(settings, max_num_sequence=sequences, kv_bytes=room - sequences * state_bytes)
+        return dataclasses.replace(
+            settings, max_num_sequence=sequences, kv_bytes=room - sequences * state_bytes
+        )
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,9 @@ class Loader:
 
     def _infer(self, fetched: FetchedModel, measured: list[Traits] | None) -> Version:
         config, footprint = fetched.config, _footprint(fetched, measured)
-        settings = infer_settings(config, self._backend.machine(), footprint, fetched.checkpoint.context_length)
+        settings = infer_settings(
+            config, self._backend.machine(), footprint, fetched.checkpoint.context_length
+        )
         if config.speculative_mode is None and measured and measured[0].batching == "fused":
             # There it is measured to cost nothing, and cannot change even a near tie.
             settings = dataclasses.replace(settings, speculative_mode="ngram")

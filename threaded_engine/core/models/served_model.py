@@ -203,13 +203,21 @@ class ServedModel:
         footprint = self.version.footprint
         start = footprint.bytes_per_sequence + footprint.kv_bytes(max(lengths)) if lengths else 0
         # The scheduler leaves each sequence room for its next tokens.
-        return self.held_bytes + start + 2 * min(len(requests), self.settings.max_num_sequence) * footprint.kv_bytes(1)
+        return (
+            self.held_bytes
+            + start
+            + 2 * min(len(requests), self.settings.max_num_sequence) * footprint.kv_bytes(1)
+        )
 
     def _kv_bytes(self) -> int:
         """From any thread. A page that sequences share counts once."""
         if not (batcher := self.batcher):
             return 0
-        running, footprint, traits = list(batcher.scheduler.running), self.version.footprint, batcher.runner.traits
+        running, footprint, traits = (
+            list(batcher.scheduler.running),
+            self.version.footprint,
+            batcher.runner.traits,
+        )
         pages = [page for sequence in running for page in sequence.pages]
         shared = (len(pages) - len(set(pages))) * traits.page_tokens * traits.footprint.bytes_per_token
         return sum(footprint.bytes_per_sequence + footprint.kv_bytes(s.length) for s in running) - shared
