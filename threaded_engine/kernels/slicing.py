@@ -49,5 +49,11 @@ def in_pieces(compute: Callable[[slice], mx.array], size: int, flops: float, axi
     return mx.concatenate(pieces, axis) if len(pieces) > 1 else pieces[0]
 
 
+def mark(result: mx.array) -> None:
+    """For a costly operation that cuts itself."""
+    if _recording.milestones is not None:
+        _recording.milestones.append(result)
+
+
 def active() -> bool:
     return _recording.milestones is not None

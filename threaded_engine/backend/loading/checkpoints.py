@@ -9,6 +9,8 @@ from typing import Any
 
 from ...contracts.backend import Checkpoint
 from ...errors import ConfigError
+from ..retrieval.families import keys_read
+from ..retrieval.recipe import Recipe, is_retriever, read_recipe
 from .crew import Crew, finish
 from .digests import digest
 from .download import locate
@@ -25,6 +27,7 @@ class MlxCheckpoint(Checkpoint):
     translation: Translation
     weights: WeightSource
     state: FolderState  # whatever reads the folder later does so under `state.unchanged()`
+    recipe: Recipe | None = None  # of an embedder or a reranker
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -57,18 +60,18 @@ def _vet(model: str, folder: Path) -> None:
     written, names = _read_config(model, folder), read_index(folder)
     sees = _sees(written, names) if names else bool(written.get("vision_config"))
     try:
-        _translate(model, written, sees, names)
+        _translate(model, folder, written, sees, names)
     except ConfigError:
         if not written.get("vision_config"):
             raise
-        _translate(model, written, not sees, names)
+        _translate(model, folder, written, not sees, names)
 
 
 def _inspect(model: str, revision: str | None, folder: Path, state: FolderState) -> MlxCheckpoint:
     written = _read_config(model, folder)
     weights = Safetensors(model, folder)
     vision = _sees(written, weights.shapes)
-    translation = _translate(model, written, vision, weights.shapes)
+    translation = _translate(model, folder, written, vision, weights.shapes)
     generation = read_optional_json(folder / "generation_config.json")
     tokenizer = _load_tokenizer(model, folder)
     # As written: a family's default end token need not be one of this tokenizer's.
@@ -78,12 +81,14 @@ def _inspect(model: str, revision: str | None, folder: Path, state: FolderState)
         (shape[0] for name, shape in weights.shapes.items() if "embed_tokens" in name), default=len(tokenizer)
     )
     template = read_optional_json(folder / "chat_template.json").get("chat_template") if vision else None
+    retrieves = is_retriever(model, folder, written)
+    recipe = read_recipe(model, folder, translation, weights, tokenizer) if retrieves else None
     return MlxCheckpoint(
         name=model,
         revision=revision,
         folder=folder,
         vocab_size=vocab_size,
-        context_length=translation.context_length,
+        context_length=recipe.max_length if recipe else translation.context_length,
         generation_config=generation,
         eos_token_ids=frozenset(token for token in end_tokens if 0 <= token < vocab_size),
         tokenizer=tokenizer,
@@ -92,6 +97,7 @@ def _inspect(model: str, revision: str | None, folder: Path, state: FolderState)
         translation=translation,
         weights=weights,
         state=state,
+        recipe=recipe,
     )
 
 
@@ -108,14 +114,18 @@ def _sees(config: Mapping[str, Any], weight_names: Collection[str]) -> bool:
     return bool(config.get("vision_config")) and has_tower
 
 
-def _translate(model: str, written: Mapping[str, Any], vision: bool, weights: Collection[str]) -> Translation:
+def _translate(
+    model: str, folder: Path, written: Mapping[str, Any], vision: bool, weights: Collection[str]
+) -> Translation:
+    if is_retriever(model, folder, written):
+        return translate(model, written, keys_read(model, written), weights)
     return translate(model, written, names_read(find_family(model, written, vision)), weights)
 
 
 def _load_tokenizer(model: str, folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "tokenizer.model", "vocab.*")):
         raise ConfigError(f"{model} has no tokenizer.json")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

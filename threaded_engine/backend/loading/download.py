@@ -7,14 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import ConfigError, describe
-from .folder import INDEX, read_index, weight_files
+from ..retrieval.recipe import may_lack_modules
+from .folder import INDEX, MODULE_WEIGHTS, MODULES, read_index, read_json, weight_files
 
-_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", MODULE_WEIGHTS]
 _UNWANTED = ["onnx/*", "original/*", "runs/*", "consolidated*"]
 
 
 def locate(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
-    """`vet` sees a download when it has only config.json and the index, and raises to stop it."""
+    """`vet` sees a download when it has only config.json and the indexes, and raises to stop it."""
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         if revision:
@@ -38,12 +39,12 @@ def _cached(model: str, revision: str | None) -> Path | None:
         folder = Path(str(found))
         needed = [folder / "config.json", *weight_files(folder)]
         if len(needed) > 1 and all(path.exists() for path in needed) and any(folder.glob("tokenizer*")):
-            return folder
+            return None if may_lack_modules(folder, read_json(folder / "config.json")) else folder
     return None
 
 
 def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
-    folder = _fetch_files(model, revision, ["config.json", INDEX])
+    folder = _fetch_files(model, revision, ["config.json", INDEX, MODULES])
     vet(folder)
     commit = folder.name  # the branch may move on meanwhile
     _fetch_files(model, commit, _DESCRIPTIONS)

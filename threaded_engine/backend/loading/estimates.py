@@ -22,6 +22,8 @@ def estimate(checkpoint: MlxCheckpoint, quantization: str | None) -> Footprint:
     elif quantization:
         elements = sum(math.prod(shape) for shape in checkpoint.weights.shapes.values() if len(shape) > 1)
         weight_bytes = int(elements * (int(quantization[1]) + 0.5) / 8)
+    if checkpoint.recipe:  # it keeps nothing between steps
+        return Footprint(weight_bytes, 0)
     heads = config.get("num_attention_heads") or config.get("n_head") or 1
     head_dim = config.get("head_dim") or (config.get("hidden_size") or config.get("n_embd") or 0) // heads
     key_heads = config.get("num_key_value_heads") or heads

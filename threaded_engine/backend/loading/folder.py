@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from ...errors import ConfigError
 
 INDEX = "model.safetensors.index.json"
+# What sentence-transformers adds to a model.
+MODULES, MODULE_WEIGHTS = "modules.json", "[0-9]*_*/model.safetensors"
 
 # Not every file: a host may keep its own, such as the engine's config, beside the model's.
 _DESCRIPTIONS = (
@@ -27,6 +29,10 @@ _DESCRIPTIONS = (
     "chat_template.*",
     "additional_chat_templates/*",
     "*processor_config.json",
+    MODULES,
+    "*sentence*.json",
+    "[0-9]*_*/config.json",
+    MODULE_WEIGHTS,
 )
 
 
@@ -109,12 +115,15 @@ def weight_files(folder: Path) -> list[Path]:
     return _whole_models(folder.glob("model*.safetensors")) or _whole_models(folder.glob("*.safetensors"))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
-        value = json.loads(path.read_bytes(), object_hook=_untag_float)
+        return json.loads(path.read_bytes(), object_hook=_untag_float)
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json_value(path), dict):
         raise ConfigError(f"{path} must hold a JSON object")
     return value
 

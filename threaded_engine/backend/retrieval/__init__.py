@@ -1,0 +1,1 @@
+"""Models that read a whole text and give numbers for it: embedders and rerankers."""

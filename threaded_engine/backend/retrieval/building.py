@@ -1,0 +1,65 @@
+"""Makes the transformer of an embedder or a reranker, with lazy weights."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ...kernels import extension
+from ..loading.checkpoints import MlxCheckpoint
+from ..loading.rotary import complete_ropes
+from .families import FAMILIES
+
+_WRAPPERS = re.compile(r"^(bert|roberta|model)\.")
+_HEADS = ("classifier.", "cls.", "dense.", "head.", "lm_head.", "pooler.", "score.")
+_OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def build_body(checkpoint: MlxCheckpoint) -> nn.Module:
+    config: dict[str, Any] = {**checkpoint.config, "tie_word_embeddings": True}  # so it has no head
+    family = FAMILIES[config["model_type"]]
+    module, decoder = family.module(), family.library == "mlx_lm"
+    model = module.Model((module.ModelArgs if decoder else module.ModelConfig).from_dict(config))
+    named = {_bare(name): array for name, array in checkpoint.weights.arrays().items()}
+    prefix = "model." if decoder else ""
+    arrays = model.sanitize({prefix + name: a for name, a in named.items() if not name.startswith(_HEADS)})
+    if stored := config.get("quantization"):
+        _expect_quantised(model, stored, arrays)
+    model.load_weights(list(arrays.items()))
+    if decoder:
+        complete_ropes(model, checkpoint)
+    return model
+
+
+def suit_kernels(model: nn.Module, *, rounds: bool) -> None:
+    """With `rounds`, products take bfloat16 on a CPU where that is twice as fast."""
+    for module in model.modules():
+        if type(module) is nn.Embedding:
+            module.__class__ = _Rows
+        elif type(module) is nn.Linear and rounds and extension().isa().endswith("bf16"):
+            module.weight = module.weight.astype(mx.bfloat16)
+
+
+class _Rows(nn.Embedding):
+    """Stays unpacked: no product reads it, and a packed row lies in as many cache lines as it has values."""
+
+    def __call__(self, ids: mx.array) -> mx.array:
+        return self.weight[ids].astype(mx.float32)
+
+
+def _bare(name: str) -> str:
+    for older, newer in _OLDER_NAMES.items():
+        name = name.replace(older, newer)
+    return _WRAPPERS.sub("", name)
+
+
+def _expect_quantised(model: nn.Module, stored: Mapping[str, Any], arrays: Mapping[str, mx.array]) -> None:
+    nn.quantize(
+        model,
+        stored["group_size"],
+        stored["bits"],
+        mode=stored.get("mode", "affine"),
+        class_predicate=lambda path, _: f"{path}.scales" in arrays and stored.get(path, True),
+    )

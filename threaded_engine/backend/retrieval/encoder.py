@@ -1,0 +1,106 @@
+"""A loaded embedder or reranker."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from numpy.typing import NDArray
+
+from ...config.settings import Footprint
+from ...contracts.backend import Sliced, Traits
+from ...contracts.retrieval import Passage
+from ...errors import EngineError
+from ...kernels import functions, routing, slicing
+from ..loading import weights
+from ..loading.checkpoints import MlxCheckpoint
+from ..loading.crew import Crew
+from .building import build_body, suit_kernels
+from .families import FAMILIES
+from .head import build_head, pool
+from .packed import Packed, Sight
+
+_BRIEF_FLOPS = 3e10  # up to here a pass is one slice, and a longer one's layer is one piece
+
+
+class MlxEncoder:
+    """See contracts.backend.Encoder. It is ready once `load` has run."""
+
+    def __init__(self, checkpoint: MlxCheckpoint, *, native: bool) -> None:
+        assert checkpoint.recipe
+        self._checkpoint, self._recipe, self._native = checkpoint, checkpoint.recipe, native
+        self._on_cpu = mx.default_device() == mx.cpu
+        self._model = nn.Module()
+        self.traits = Traits(Footprint(0, 0), "packed")
+
+    def load(self, bits: int, threads: int) -> Sliced[None]:
+        checkpoint, recipe, model = self._checkpoint, self._recipe, self._model
+        with checkpoint.state.unchanged():
+            model.body = build_body(checkpoint)
+            model.head = build_head(recipe.stages, len(recipe.pooling) * checkpoint.config["hidden_size"])
+            self._stack = FAMILIES[checkpoint.config["model_type"]].stack(model.body, checkpoint.translation)
+            first_layer = tree_flatten(model.body.layers[0].parameters())
+            self._layer_flops = 2 * sum(array.size for _, array in first_layer)  # per token, roughly
+            if self._native and not bits:
+                # Rounding leaves a vector's direction alone, but would show in a reranker's logit.
+                suit_kernels(model.body, rounds=recipe.retriever.task == "embed")
+            routing.install()
+            yield
+            reading = weights.Reading(checkpoint, lambda _: None, Crew(threads), True)
+            yield from weights.materialise(model, model.body, bits, reading, native=self._native)
+        if not np.isfinite((yield from self.encode([Passage(np.arange(2, dtype=np.int32))]))).all():
+            raise EngineError("its results are not finite numbers, so its weights are damaged")
+        self.traits = Traits(Footprint(weights.weight_bytes(model), 0), "packed")
+
+    def encode(self, passages: Sequence[Passage]) -> Sliced[NDArray[np.float32]]:
+        order = sorted(range(len(passages)), key=lambda index: len(passages[index].token_ids))
+        passages = [passages[index] for index in order]
+        hidden, milestones = self._hidden_states(Packed(passages))
+        yield from slicing.evaluate(milestones)
+        mx.eval(hidden)  # NumPy would hold the GIL meanwhile
+        pooled = mx.array(pool(self._recipe.pooling, np.asarray(hidden), passages))
+        with self._routed({}):
+            mx.eval(results := self._model.head(pooled))
+        return np.asarray(results)[np.argsort(order)]
+
+    def _hidden_states(self, packed: Packed) -> tuple[mx.array, deque[mx.array]]:
+        """Lazy, with the results on the way after which a slice may end."""
+        flops, layers = self._layer_flops * len(packed.token_ids), self._stack.layers
+        milestones = deque[mx.array]()
+        with contextlib.ExitStack() as scope:
+            if flops > _BRIEF_FLOPS:
+                milestones = scope.enter_context(slicing.recording())
+            with self._routed({}):
+                hidden = self._stack.embed(packed)[None]
+            for layer, sight in layers:
+                with self._routed(self._across(packed, sight)):
+                    hidden = layer(hidden)
+                if flops * len(layers) > _BRIEF_FLOPS:
+                    milestones.append(hidden)
+        with self._routed({}):
+            return self._stack.final_norm(hidden)[0].astype(mx.float32), milestones
+
+    def _across(self, packed: Packed, sight: Sight) -> dict[str, Callable[..., mx.array]]:
+        def attend(stock: Any, *arguments: Any, **options: Any) -> mx.array:
+            own = functools.partial(functions.attention, stock) if self._native else stock
+            return packed.attend(sight, own, *arguments, **options)
+
+        def rope(stock: Any, *arguments: Any, **options: Any) -> mx.array:
+            own = functools.partial(functions.rope, stock) if self._native else stock
+            return packed.rope(own, *arguments, **options)
+
+        return {"scaled_dot_product_attention": attend, "rope": rope}
+
+    def _routed(
+        self, replacements: dict[str, Callable[..., mx.array]]
+    ) -> contextlib.AbstractContextManager[None]:
+        native = functions.REPLACEMENTS if self._native else {}
+        return routing.routed(native | replacements, eager=self._on_cpu)
+
+    def close(self) -> None:
+        weights.discard(self._model)
