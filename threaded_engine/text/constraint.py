@@ -16,7 +16,7 @@ from .transcript import Phase
 class CompiledConstraints:
     """A request's constraints, compiled. Its choices share them, and each works on copies."""
 
-    answers: list[Matcher]  # if there are any, what follows the thinking is one of these
+    answers: list[Matcher]  # if there are any, what follows the thinking is one of these; calls come last
     think_start: Matcher | None = None  # may come before those
     calls: Matcher | None = None  # binds the calls in an answer that is otherwise free
     think_end: Sequence[int] = ()
@@ -65,7 +65,7 @@ class Constraint:
                 self._forced.extend(constraints.think_end)
         elif constraints.answers:
             opener = constraints.think_start if reply.phase is Phase.OPENING else None
-            self._matchers = [matcher.copy() for matcher in [*constraints.answers, opener] if matcher]
+            self._matchers = [matcher.copy() for matcher in [opener, *constraints.answers] if matcher]
         elif constraints.calls and reply.phase is Phase.CALL and reply.sections > self._sections:
             self._sections, self._matchers = reply.sections, [constraints.calls.copy()]
             if not self._matchers[0].take_bytes(reply.section):
@@ -81,5 +81,7 @@ class Constraint:
             self._matchers = [matcher for matcher in self._matchers if matcher.take(token)]
             if not self._matchers:
                 raise EngineError(f"the grammar cannot go on: it does not allow the token {token}")
+            if self._reply.phase is Phase.CALL:  # a call with no marker may also be an answer in JSON
+                del self._matchers[:-1]
             if any(matcher.stopped for matcher in self._matchers):
                 self._matchers, self.complete = [], bool(self._constraints.answers)

@@ -22,6 +22,7 @@ _TO = " to"
 _HEADER_STOPS = Markers(MESSAGE, _TO)
 _HEADER_END = Markers(MESSAGE)
 _BODY_ENDS = Markers(END, CALL, RETURN, START)
+_BREAKS = re.compile(r"\n*")
 _RECIPIENT = re.compile(r"=(?:functions\.)?(.+?)(?: ?<\||( json)?$)")
 _AS_JSON = f'(" "? {text(CONSTRAIN)} " "? "json" | " json")? {text(MESSAGE)}'
 
@@ -31,6 +32,8 @@ class Harmony(ChatFormat):
     think_markers = (f"{CHANNEL}analysis{MESSAGE}", f"{END}{START}assistant")
 
     def read(self, reader: Reader, out: Transcript, turn: Turn, json_text: bool) -> Reading[None]:
+        if not turn.continued:
+            yield from reader.run(_BREAKS)
         if turn.starts_thinking:
             yield from self._read_body(reader, out, thinking=True)
         elif turn.continued or not (yield from reader.peek(CHANNEL, _TO + "=", START, MESSAGE)):

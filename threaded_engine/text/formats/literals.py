@@ -4,7 +4,6 @@ One reader takes JSON, Python's literals and Gemma's, since models mix them up.
 """
 
 import json
-import math
 import re
 
 import regex
@@ -13,6 +12,7 @@ from ..scanning import Malformed, Markers, Reader, Reading, Sink
 
 GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 64
+_LONGEST_NUMBER = 4300  # Python reads no longer integer
 
 KEYWORDS = {
     "true": "true",
@@ -45,7 +45,7 @@ def escaping(sink: Sink) -> Sink:
 
 
 def is_number(text: str) -> bool:
-    return bool(NUMBER.fullmatch(text)) and math.isfinite(float(text))
+    return len(text) <= _LONGEST_NUMBER and bool(NUMBER.fullmatch(text))
 
 
 def read_value(

@@ -1,6 +1,7 @@
 """Values that stand bare between tags. Only its schema can tell whether `5` is a number or a string."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -105,7 +106,9 @@ def _as_scalar(word: str, kinds: frozenset[str]) -> str | None:
     if "string" in kinds:
         exact = json.dumps(number) == word  # 3.10 is a version
         return word if exact and ("number" in kinds or type_of(number) in kinds) else None
-    return str(int(number)) if "number" not in kinds and number == int(number) else word
+    if "number" in kinds:
+        return word
+    return None if abs(number) == math.inf else str(int(number)) if number == int(number) else word
 
 
 class TaggedNotation(Notation):

@@ -60,7 +60,10 @@ class _Flattener:
         products = [own]
         for factor in factors:
             self._steps += max(1, len(products) * len(factor))
-            limits.ALTERNATIVES.check(self._steps // 4, self._schema.subject)  # a branch takes a few steps
+            # A branch takes a few steps. Many more mean references that multiply out.
+            limits.ALTERNATIVES.check(
+                max(len(products) * len(factor), self._steps // 8), self._schema.subject
+            )
             products = [self._both(first, second) for first in products for second in factor]
         return products
 
