@@ -21,14 +21,16 @@ def template(call, before="", between="", after="", head="", opening="<|im_start
     return (
         f"{head}{{% if tools %}}{{{{ tools | tojson }}}}{{% endif %}}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        f"{{% if m.tool_calls %}}{before}{{% for tool_call in m.tool_calls %}}{{% set f = tool_call.function %}}"
+        f"{{% if m.tool_calls %}}{before}{{% for tool_call in m.tool_calls %}}"
+        f"{{% set f = tool_call.function %}}"
         f"{call}{{% if not loop.last %}}{between}{{% endif %}}{{% endfor %}}{after}{{% endif %}}<|im_end|>"
         f"{{% endfor %}}{{% if add_generation_prompt %}}{opening}{{% endif %}}"
     )
 
 
 def _each(body, between=""):
-    return f"{{% for k, v in f.arguments.items() %}}{body}{{{{ '' if loop.last else '{between}' }}}}{{% endfor %}}"
+    separator = f"{{{{ '' if loop.last else '{between}' }}}}"
+    return "{% for k, v in f.arguments.items() %}" + body + separator + "{% endfor %}"
 
 
 _ARGUMENTS = "{{ f.arguments | tojson }}"

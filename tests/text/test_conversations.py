@@ -129,7 +129,7 @@ def test_a_schema_that_a_template_cannot_print_is_described():
     assert '"anyOf"' in Model(source).prompt(
         QUESTION, tools=[tool("f", {"properties": {"city": {"anyOf": []}}})]
     )
-    with pytest.raises(RequestError, match="the chat template refused the messages.*no"):
+    with pytest.raises(RequestError, match=r"the chat template refused the messages.*no"):
         Model(refusing("true")).prompt(QUESTION)
 
 
@@ -137,7 +137,8 @@ def test_a_vision_template_gets_text_as_text_and_images_where_it_can_show_them()
     source = HERMES.replace(
         "{{ m.content }}",
         "{% if m.role == 'user' and m.content is not string %}{% for part in m.content %}"
-        "{{ '<img>' if part.type == 'image' else part.text }}{% endfor %}{% else %}{{ m.content }}{% endif %}",
+        "{{ '<img>' if part.type == 'image' else part.text }}{% endfor %}"
+        "{% else %}{{ m.content }}{% endif %}",
     )
     processor = SimpleNamespace(
         placeholders=("<img>",), process=lambda _: ProcessedImage("0", "<img>", 1, {})

@@ -170,7 +170,8 @@ def test_granite_wraps_its_answer():
 
 def test_a_format_that_only_mlx_lm_parses():
     own = Model(template("<minimax:tool_call>{{ f | tojson }}"))
-    said = '<minimax:tool_call><invoke name="save-it"><parameter name="body">a</parameter></invoke></minimax:tool_call>'
+    invoked = '<invoke name="save-it"><parameter name="body">a</parameter></invoke>'
+    said = f"<minimax:tool_call>{invoked}</minimax:tool_call>"
     reply = parse(own.form(tools=TOOLS), *bytewise("So" + said))
     assert (reply.text, calls_of(reply)) == ("So", [("save-it", {"body": "a"})])
     assert parse(own.form(tools=TOOLS), said.replace("invoke", "x")).text == said.replace("invoke", "x")

@@ -54,7 +54,7 @@ def test_a_limit(limit, attempt):
 
 def test_text_and_images_are_counted_before_any_is_read():
     build = model("hermes").prompts.build
-    with pytest.raises(RequestError, match="at least .* tokens"):
+    with pytest.raises(RequestError, match=r"at least .* tokens"):
         build([TextData("a" * limits.TEXT.most)], 100)
     over = "a" * (limits.TEXT.most + 1)
     for data in (TextData(over), ChatData([{"role": "user", "content": [{"type": "text", "text": over}]}])):
@@ -67,7 +67,7 @@ def test_text_and_images_are_counted_before_any_is_read():
 
 def test_a_schema_with_too_many_ways_is_refused():
     def choices(count):
-        return [tool("f", {"properties": {"a": {"anyOf": [{"const": n} for n in range(count)]}}})]
+        return [tool("f", {"properties": {"a": {"anyOf": [{"const": str(n)} for n in range(count)]}}})]
 
     own = model("gemma4")
     assert own.call_grammar(choices(limits.ALTERNATIVES.most))
