@@ -237,3 +237,28 @@ def test_wrong_shapes_are_errors_and_not_crashes():
         Packer().pack(nn.Linear(8, 8), 0)(normal(2, 9))
     with pytest.raises(ValueError, match="do not fit"):
         functions.attention(None, normal(1, 3, 2, 8), normal(1, 2, 2, 8), normal(1, 2, 2, 8), scale=1)
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 33, 5), (9, 64, 95), (101, 1216, 200)])
+def test_each_row_takes_its_own_adapter(bits, rows, inputs, outputs):
+    matrix = Packer().pack(nn.Linear(inputs, outputs), 0 if inputs % 32 else bits).matrix
+    adapters, changes = [None], [mx.zeros((outputs, inputs))]
+    for rank in (3, 16):
+        down, up = normal(rank, inputs).astype(mx.float16), normal(outputs, rank).astype(mx.float16)
+        adapters.append(native.Adapter())
+        adapters[-1].add(matrix, np.array(down), np.array(up), 0.5)
+        changes.append(0.5 * up.astype(mx.float32) @ down)
+    x, ids, taken = normal(rows, inputs), mx.arange(rows) % outputs, [row % 3 for row in range(rows)]
+    choice, own = native.Choice([adapters[i] for i in taken]), mx.stack(changes)[mx.array(taken)]
+    found, bare = native.linear(x, matrix, choice), native.linear(x, matrix)
+    assert_close(found - bare, (own @ x[..., None])[..., 0], 1e-5)
+    assert_close(
+        native.embed(ids, matrix, choice) - native.embed(ids, matrix), own[mx.arange(rows), ids], 1e-5
+    )
+    for row in range(rows - 3, rows):
+        assert mx.array_equal(
+            found[row], native.linear(x[row], matrix, native.Choice([adapters[taken[row]]]))
+        )
+    if outputs > 64:
+        assert mx.array_equal(native.linear(x, matrix.slice(32, 32), choice), found[:, 32:64])

@@ -1,4 +1,7 @@
-"""Modules that take the place of a model's own, and hold its weights as packed matrices."""
+"""Modules that take the place of a model's own, and hold its weights as packed matrices.
+
+Their `adapters` say which LoRA each row takes: see Choice in csrc/binding/ops.h.
+"""
 
 import math
 from typing import Any
@@ -25,23 +28,25 @@ class PackedLinear(nn.Module):
         """Lazy, so it costs nothing for a model that only asks for its dtype or its shape."""
         return extension().embed(mx.arange(self.matrix.outputs), self.matrix)
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, adapters: Any = None) -> mx.array:
         if not slicing.active():
-            return extension().linear(x, self.matrix)
+            return extension().linear(x, self.matrix, adapters)
         rows = x.reshape(-1, x.shape[-1])
         flops = 2 * rows.size * self.matrix.outputs
-        y = slicing.in_pieces(lambda part: extension().linear(rows[part], self.matrix), len(rows), flops)
+        y = slicing.in_pieces(
+            lambda part: extension().linear(rows[part], self.matrix, adapters), len(rows), flops
+        )
         return y.reshape(*x.shape[:-1], self.matrix.outputs)
 
 
 class PackedEmbedding(PackedLinear):
     """A tied output head reads the same panels."""
 
-    def __call__(self, ids: mx.array) -> mx.array:
-        return extension().embed(ids, self.matrix)
+    def __call__(self, ids: mx.array, adapters: Any = None) -> mx.array:
+        return extension().embed(ids, self.matrix, adapters)
 
-    def as_linear(self, x: mx.array) -> mx.array:
-        return super().__call__(x)
+    def as_linear(self, x: mx.array, adapters: Any = None) -> mx.array:
+        return super().__call__(x, adapters)
 
 
 class PackedSummedLinear(PackedLinear):
@@ -51,8 +56,8 @@ class PackedSummedLinear(PackedLinear):
         super().__init__(matrix)
         self.group, self.shift = group, bias
 
-    def __call__(self, x: mx.array) -> mx.array:
-        y = super().__call__(x)
+    def __call__(self, x: mx.array, adapters: Any = None) -> mx.array:
+        y = super().__call__(x, adapters)
         if y.size <= _FEW_VALUES:  # on a ring, gathering takes half the hops of summing
             y = mx.distributed.all_gather(y[None], group=self.group).sum(axis=0)
         else:
@@ -71,13 +76,13 @@ class PackedPatches(PackedLinear):
     def weight(self) -> mx.array:
         return super().weight.reshape(self.matrix.outputs, *self.kernel, -1)
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, adapters: Any = None) -> mx.array:
         grid = [size // side for size, side in zip(x.shape[1:-1], self.kernel, strict=True)]
         cells = list(zip(grid, self.kernel, strict=True))
         x = x[(slice(None), *(slice(count * side) for count, side in cells))]
         x = x.reshape(len(x), *(size for cell in cells for size in cell), -1)
         x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
-        return super().__call__(x.reshape(len(x), *grid, -1))
+        return super().__call__(x.reshape(len(x), *grid, -1), adapters)
 
 
 class PackedExperts(nn.Module):
@@ -93,9 +98,11 @@ class PackedExperts(nn.Module):
             matrices[0].inputs,
         )
 
-    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+    def __call__(
+        self, x: mx.array, indices: mx.array, sorted_indices: bool = False, adapters: Any = None
+    ) -> mx.array:
         batch = mx.broadcast_shapes(x.shape[:-2], indices.shape)
         shape = (*batch, x.shape[-2])
         rows = mx.broadcast_to(x, (*shape, self.input_dims)).reshape(math.prod(shape), -1)
         chosen = mx.broadcast_to(indices[..., None], shape)
-        return extension().expert_linear(rows, chosen, self.experts).reshape(*shape, -1)
+        return extension().expert_linear(rows, chosen, self.experts, adapters).reshape(*shape, -1)

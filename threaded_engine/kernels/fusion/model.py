@@ -33,22 +33,22 @@ class FusedModel:
         self.decoder = extension().Decoder(description.residuals, norm(description.final_norm))
         description.residuals = []  # the decoder has them
 
-    def embed(self, ids: mx.array) -> mx.array:
-        return _times(self._embedding(ids), self._description.token_gain)
+    def embed(self, ids: mx.array, adapters: Any = None) -> mx.array:
+        return _times(self._embedding(ids, adapters), self._description.token_gain)
 
-    def hidden(self, ids: mx.array, embeddings: mx.array, *step: Any, **places: list[int]) -> mx.array:
+    def hidden(self, ids: mx.array, embeddings: mx.array, *step: Any, **options: Any) -> mx.array:
         """The last hidden state of each wanted token. See `decode` in csrc/binding/ops.h."""
         embeddings, side_inputs = (
             _times(embeddings, self._description.input_gain),
             self._description.side_inputs,
         )
         return self.decoder(
-            embeddings, *step, side=side_inputs(ids, embeddings) if side_inputs else None, **places
+            embeddings, *step, side=side_inputs(ids, embeddings) if side_inputs else None, **options
         )
 
-    def logits(self, hidden: mx.array) -> mx.array:
+    def logits(self, hidden: mx.array, adapters: Any = None) -> mx.array:
         divisor, cap = self._description.logit_divisor, self._description.logit_cap
-        logits = extension().linear(_times(hidden, 1 / divisor), self._head)
+        logits = extension().linear(_times(hidden, 1 / divisor), self._head, adapters)
         return extension().soft_cap(logits, cap) if cap else logits
 
 

@@ -42,6 +42,16 @@ struct CodeLayout {
   uint32_t flip;  // XORed into each word: makes bytes signed
 };
 
+// An update to a matrix: gain * up * down, in F16, padded with zeros. `up` is in panels. `down` has groups
+// of kRankMultiple rows, and within a group, Kernels::lanes inputs of each row in turn.
+struct LowRank {
+  long rank, inputs;
+  float gain;
+  const Half *down, *up;
+};
+
+constexpr int kRankMultiple = 4;
+
 // One head's keys and values for kPageTokens positions: keys as F16 panels across positions, then
 // one row of values per position, padded to whole panels.
 constexpr long kPageTokens = 64;
@@ -104,7 +114,7 @@ struct Draw {
 
 struct Kernels {
   const char* name;
-  long width, strip;
+  long lanes, width, strip;
   CodeLayout q8, q4;
 
   // An operand is one row of activations in the form that a matrix's product reads.
@@ -113,6 +123,11 @@ struct Kernels {
   // Writes the outputs of panels [first, end); `y` is the first of those columns.
   void (*multiply)(const Panels&, const std::byte* operands, long rows, long first, long end, float* y,
                    long y_stride);
+  // lows = gain * down * x, for each row.
+  void (*narrow)(const LowRank&, const float* const* x, long rows, float* lows);
+  // Adds some columns of up * lows to these rows of `y`. The first column begins a panel; `y` points to it.
+  void (*widen)(const LowRank&, const float* lows, const long* rows, long count, long first, long columns,
+                float* y, long y_stride);
 
   void (*store_position)(Half* head, long slot, const float* key, long key_dim, const float* value,
                          long value_dim);

@@ -99,5 +99,5 @@ void bind_decoder(nb::module_& m) {
           "recurrent_bytes",
           [](const Held& decoder) { return decoder.shared->layout().state.recurrent_floats * sizeof(float); })
       .def("__call__", ops::decode, "embeddings"_a, "states"_a, "counts"_a, optional("side"),
-           "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>());
+           "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>(), optional("adapters"));
 }

@@ -113,11 +113,13 @@ NB_MODULE(_native, m) {
       .value("gelu", Activation::Gelu)
       .value("gelu_approx", Activation::GeluTanh);
   bind_weights(m);
+  bind_adapters(m);
   bind_decoder(m);
 
-  m.def("linear", ops::linear);
-  m.def("embed", ops::embed);
-  m.def("expert_linear", ops::expert_linear);
+  const auto adapters = "adapters"_a.none() = nb::none();
+  m.def("linear", ops::linear, "x"_a, "matrix"_a, adapters);
+  m.def("embed", ops::embed, "ids"_a, "matrix"_a, adapters);
+  m.def("expert_linear", ops::expert_linear, "x"_a, "chosen"_a, "experts"_a, adapters);
   m.def("norm", ops::norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "centred"_a);
   m.def("activate", ops::activate, "x"_a, "kind"_a, "factor"_a.none() = nb::none());
   m.def("soft_cap", ops::soft_cap);

@@ -11,4 +11,5 @@
 
 #include "binding/ops.h"
 
+void bind_adapters(nanobind::module_&);
 void bind_decoder(nanobind::module_&);

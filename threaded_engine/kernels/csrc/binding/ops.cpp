@@ -24,15 +24,26 @@ Vectors vectors_of(const Tensor& t, std::vector<float>& spare) {
   return {spare.data(), {long(n[1]) * n[2] * n[3], long(n[2]) * n[3], n[3]}};
 }
 
+// These last as long as the choice. See RowAdapters.
+std::vector<const Adapter*> by_row(const MaybeChoice& choice, long rows) {
+  std::vector<const Adapter*> adapters;
+  if (!choice) return adapters;
+  const long runs = choice->shared->size();
+  require(runs > 0 && rows % runs == 0, "the rows do not divide among their adapters");
+  for (const auto& adapter : *choice->shared) adapters.insert(adapters.end(), rows / runs, adapter.get());
+  return adapters;
+}
+
 // Row r of `y` is row r of `x` times matrices[chosen[r]].
 void multiply_chosen(Pool& pool, const std::vector<Matrix>& matrices, const float* x, const uint32_t* chosen,
-                     long rows, float* y) {
+                     RowAdapters adapters, long rows, float* y) {
   const long inputs = matrices[0].inputs(), outputs = matrices[0].outputs();
   auto choice = [&](long r) { return std::min<size_t>(chosen[r], matrices.size() - 1); };
   std::vector<long> order(rows);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, choice);
-  Input sorted(pool, rows, [&](long slot, float*) { return x + order[slot] * inputs; });
+  const auto sorted_adapters = select(adapters, order);
+  Input sorted(pool, rows, [&](long slot, float*) { return x + order[slot] * inputs; }, sorted_adapters);
   const Term all = sorted.times(matrices[0]);
   const Buffer results(pool, rows * outputs);
   std::vector<Product> products;
@@ -56,35 +67,38 @@ float kth_largest(const float* values, long size, long k) {
 
 }  // namespace
 
-Array linear(const Array& x, const Matrix& matrix) {
+Array linear(const Array& x, const Matrix& matrix, MaybeChoice choice) {
   require(x.ndim() > 0 && x.shape(-1) == matrix.inputs(), "the input does not fit the matrix");
   return lazy("PackedLinear", with_columns(x.shape(), matrix.outputs()), mx::float32, {dense(x)},
-              [matrix](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply(pool, {pool, out.rows(), in[0].data(), matrix.inputs()}, matrix, out.data());
+              [matrix, choice, adapters = by_row(choice, x.size() / matrix.inputs())](Pool& pool, const Tensors& in, const Tensor& out) {
+                multiply(pool, {pool, out.rows(), in[0].data(), matrix.inputs(), adapters}, matrix, out.data());
               });
 }
 
-Array embed(const Array& ids, const Matrix& matrix) {
+Array embed(const Array& ids, const Matrix& matrix, MaybeChoice choice) {
   mx::Shape shape = ids.shape();
   shape.push_back(matrix.inputs());
   return lazy("PackedEmbedding", shape, mx::float32, {dense(ids, mx::int32)},
-              [matrix](Pool& pool, const Tensors& in, const Tensor& out) {
+              [matrix, choice, adapters = by_row(choice, ids.size())](Pool& pool, const Tensors& in, const Tensor& out) {
                 pool.run_rows(out.rows(), out.columns(), [&](long r, Scratch&) {
                   // Some vision models look up placeholder ids past the table, then overwrite those rows.
                   const long id = std::clamp<long>(in[0].data<int32_t>()[r], 0, matrix.outputs() - 1);
-                  matrix.read_row(id, out.data() + r * out.columns());
+float* row = out.data() + r * out.columns();
+matrix.read_row(id, row);
+if (adapters.empty() || !adapters[r]) return;
+if (const auto change = adapters[r]->change_to(matrix)) change.add_to_row(id, row);
                 });
               });
 }
 
-Array expert_linear(const Array& x, const Array& chosen, const Experts& experts) {
+Array expert_linear(const Array& x, const Array& chosen, const Experts& experts, MaybeChoice choice) {
   const Matrix& first = experts.shared->at(0);
   require(x.ndim() == 2 && x.shape(1) == first.inputs() && long(chosen.size()) == x.shape(0),
           "the input does not fit the experts");
   return lazy("PackedExperts", {int(chosen.size()), int(first.outputs())}, mx::float32,
               {dense(x), dense(chosen, mx::uint32)},
-              [experts = experts.shared](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply_chosen(pool, *experts, in[0].data(), in[1].data<uint32_t>(), out.rows(), out.data());
+              [experts = experts.shared, choice, adapters = by_row(choice, chosen.size())](Pool& pool, const Tensors& in, const Tensor& out) {
+                multiply_chosen(pool, *experts, in[0].data(), in[1].data<uint32_t>(), adapters, out.rows(), out.data());
               });
 }
 
@@ -212,7 +226,7 @@ Array sample(const Array& logits, std::vector<DrawSettings> draws) {
 
 Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
              const std::vector<SequenceState*>& states, const std::vector<std::array<long, 3>>& counts,
-             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons) {
+             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons, MaybeChoice choice) {
   const Layout& layout = decoder.shared->layout();
   require(counts.size() == states.size(), "each state needs its counts");
   require(std::set(states.begin(), states.end()).size() == states.size(),
@@ -230,14 +244,14 @@ Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
               (rope_positions.empty() || std::ssize(rope_positions) == rows * Rope::kAxes) &&
               (horizons.empty() || std::ssize(horizons) == rows),
           "the inputs do not fit the step");
-  auto step = std::make_shared<Step>(Step{{}, std::move(rope_positions), std::move(horizons)});
+  auto step = std::make_shared<Step>(Step{{}, std::move(rope_positions), std::move(horizons), by_row(choice, rows)});
   for (size_t i = 0; i < states.size(); i++)
     step->segments.push_back(states[i]->extend(counts[i][0], counts[i][1], counts[i][2]));
   std::vector<Array> inputs{dense(embeddings)};
   if (side) inputs.push_back(dense(*side));
   // An empty result would never be computed, and the states would stay unwritten.
   return lazy("Decoder", {std::max(1, wanted_rows), int(layout.hidden)}, mx::float32, std::move(inputs),
-              [decoder, step](Pool& pool, const Tensors& in, const Tensor& out) {
+              [decoder, step, choice](Pool& pool, const Tensors& in, const Tensor& out) {
                 decoder.shared->run(pool, *step, in[0].data(), in.back().data(), out.data());
               });
 }

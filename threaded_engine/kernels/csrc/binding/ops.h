@@ -16,13 +16,16 @@ template <class T> struct Handle {
 };
 
 using Experts = Handle<std::vector<Matrix>>;
+// An adapter, or null, for each of some equal runs into which an operation's rows divide.
+using Choice = Handle<std::vector<std::shared_ptr<const Adapter>>>;
+using MaybeChoice = std::optional<Choice>;
 
 // temperature, top_k, top_p, min_p, key
 using DrawSettings = std::tuple<float, long, float, float, uint64_t>;
 
-Array linear(const Array& x, const Matrix&);
-Array embed(const Array& ids, const Matrix&);
-Array expert_linear(const Array& x, const Array& chosen, const Experts&);
+Array linear(const Array& x, const Matrix&, MaybeChoice);
+Array embed(const Array& ids, const Matrix&, MaybeChoice);
+Array expert_linear(const Array& x, const Array& chosen, const Experts&, MaybeChoice);
 Array norm(const Array& x, MaybeArray weight, MaybeArray bias, float eps, bool centred);
 Array activate(const Array& x, Activation, MaybeArray factor);
 Array soft_cap(const Array& x, float cap);
@@ -34,6 +37,6 @@ Array sample(const Array& logits, std::vector<DrawSettings>);
 // tentative tokens. The states are extended at once: evaluate the result before they are used again.
 Array decode(const Handle<Decoder>&, const Array& embeddings, const std::vector<SequenceState*>& states,
              const std::vector<std::array<long, 3>>& counts, MaybeArray side, std::vector<int> rope_positions,
-             std::vector<int> horizons);
+             std::vector<int> horizons, MaybeChoice);
 
 }  // namespace te::ops

@@ -72,7 +72,7 @@ void ShortConvolution::run(Pass& pass, const float* x, float* y) const {
   auto gated = [&](long r, float* buffer) {
     return times(part(r, 1), mixed + line.moments[r] * size, buffer);
   };
-  multiply(pass.pool, {pass.pool, pass.count(), gated}, output, y);
+  multiply(pass.pool, pass.input(gated), output, y);
 }
 
 }  // namespace te

@@ -9,12 +9,12 @@ Product widening(const Mlp& mlp, const Term& gate, const Term& up, float* wide) 
   return {gate, wide, mlp.gate.outputs(), up, mlp.gating};
 }
 
-Input normed(const Pass& pass, const std::optional<Norm>& norm, const float* x, long count,
+Input::Row normed(const Pass& pass, const std::optional<Norm>& norm, const float* x,
              const long* rows = nullptr) {
-  return {pass.pool, count, [=, &norm, size = pass.layout.hidden](long index, float* buffer) {
+  return [=, &norm, size = pass.layout.hidden](long index, float* buffer) {
             const float* row = x + (rows ? rows[index] : index) * size;
             return norm ? norm->apply(row, buffer) : row;
-          }};
+          };
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ void Mlp::run(Pass& pass, const float* x, float* y) const {
   const Buffer wide(pass.pool, pass.count() * gate.outputs());
   Input input = pass.input(x);
   multiply(pass.pool, std::array{widening(*this, input.times(gate), input.times(up), wide)});
-  multiply(pass.pool, {pass.pool, pass.count(), wide, gate.outputs()}, down, y);
+  multiply(pass.pool, pass.input(wide, gate.outputs()), down, y);
 }
 
 void Router::choose(float* row, Choice* choices) const {
@@ -80,7 +80,7 @@ Mixture::Routes Mixture::route(const Pass& pass, const float* x) const {
   Routes routes{std::vector<Router::Choice>(slots), std::vector<float>(pass.count(), 1),
                 std::vector<long>(slots), std::vector<long>(slots), std::vector<long>(count + 1)};
   const Buffer scores(pass.pool, pass.count() * count);
-  Input input = normed(pass, router.norm, x, pass.count());
+  Input input = pass.input(normed(pass, router.norm, x));
   std::vector<Product> products{{input.times(router.scores), scores}};
   float* weights = routes.shared_weights.data();
   if (shared_gate) products.push_back({input.times(*shared_gate), weights});
@@ -116,7 +116,8 @@ void Mixture::run(Pass& pass, const float* x, float* y) const {
     multiply(pass.pool, products);
   };
 
-  Input routed = normed(pass, norm, x, slots, routes.rows.data()), whole = pass.input(x);
+  const auto adapters = select(pass.adapters, routes.rows);
+  Input routed(pass.pool, slots, normed(pass, norm, x, routes.rows.data()), adapters), whole = pass.input(x);
   const Term gates = routed.times(first.gate), ups = routed.times(first.up);
   multiply_all(
       [&](const Mlp& expert, long start, long count) {
@@ -125,8 +126,7 @@ void Mixture::run(Pass& pass, const float* x, float* y) const {
       },
       [&] { return widening(*shared, whole.times(shared->gate), whole.times(shared->up), shared_wide); });
 
-  Input routed_wide(pass.pool, slots, wide, width),
-      whole_wide(pass.pool, pass.count(), shared_wide, shared_width);
+  Input routed_wide(pass.pool, slots, wide, width, adapters), whole_wide = pass.input(shared_wide, shared_width);
   const Term downs = routed_wide.times(first.down);
   multiply_all(
       [&](const Mlp& expert, long start, long count) {
@@ -159,7 +159,7 @@ void SideInput::run(Pass& pass, const float* x, float* y) const {
     kernels().activate(activation, gates + r * size, side, size, buffer);
     return buffer;
   };
-  multiply(pass.pool, {pass.pool, pass.count(), gated}, down, y);
+  multiply(pass.pool, pass.input(gated), down, y);
 }
 
 }  // namespace te

@@ -27,6 +27,7 @@ Pass::Pass(const Layout& layout, Pool& pool, const Step& step, const float* embe
       pool(pool),
       step(step),
       rows(rows_of(step)),
+      adapters(step.adapters),
       hidden(pool, count() * layout.hidden),
       side(side),
       turn_offsets_(offsets_of(layout.ropes)),
@@ -52,6 +53,7 @@ std::vector<long> Pass::keep_wanted_rows() {
     kept.push_back(r);
   }
   rows.resize(kept.size());
+  adapters = select(adapters, kept);
   return kept;
 }
 

@@ -27,6 +27,7 @@ struct Step {
   std::vector<Segment> segments;
   std::vector<int> rope_positions;  // Rope::kAxes per token; empty if they are the positions
   std::vector<int> horizons;        // per token, the end of the image that it is in, or 0; may be empty
+  std::vector<const Adapter*> adapters = {};  // per token; may be empty
 };
 
 class Pass {
@@ -43,7 +44,10 @@ class Pass {
   const float* turn(long rope, const Row& row) const {
     return turns_ + row.token * turn_floats_ + turn_offsets_[rope];
   }
-  Input input(const float* x) const { return {pool, count(), x, layout.hidden}; }
+  // The rows, each with its adapter, as what a product reads.
+  Input input(const float* x, long stride) const { return {pool, count(), x, stride, adapters}; }
+  Input input(const float* x) const { return input(x, layout.hidden); }
+  Input input(Input::Row row) const { return {pool, count(), std::move(row), adapters}; }
 
   // Calls task(row) for each row.
   template <class Task> void each_row(long cost, const Task& task) const {
@@ -57,6 +61,7 @@ class Pass {
   Pool& pool;
   const Step& step;
   std::vector<Row> rows;
+  std::vector<const Adapter*> adapters;  // see RowAdapters
   const Buffer<> hidden;
   const float* side;  // an input of each layer beside the hidden state, by token
 

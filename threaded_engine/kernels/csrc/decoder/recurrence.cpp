@@ -44,7 +44,7 @@ template <class Rule> void Recurrence<Rule>::run(Pass& pass, const float* x, flo
     return finish(projected + r * stride, mixed + m * channels + values_at(), results + m * value_size(),
                   buffer);
   };
-  multiply(pass.pool, {pass.pool, pass.count(), finished}, output, y);
+  multiply(pass.pool, pass.input(finished), output, y);
 }
 
 template <class Rule>

@@ -53,7 +53,7 @@ void SelfAttention::run(Pass& pass, const float* x, float* y) const {
     }
     return buffer;
   };
-  multiply(pass.pool, {pass.pool, pass.count(), finished}, output, y);
+  multiply(pass.pool, pass.input(finished), output, y);
 }
 
 // Stores the keys and values, and leaves queries for the rows that still matter then.
@@ -71,7 +71,7 @@ void SelfAttention::project(Pass& pass, const float* x, float* queries) const {
   if (!narrows) return;
   const std::vector<long> kept = pass.keep_wanted_rows();
   multiply(pass.pool,
-           {pass.pool, pass.count(), [&](long r, float*) { return x + kept[r] * pass.layout.hidden; }}, query,
+           pass.input([&](long r, float*) { return x + kept[r] * pass.layout.hidden; }), query,
            queries);
 }
 

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with TE_ISA as its name.
 #include "attention.h"
+#include "low_rank.h"
 #include "product.h"
 #include "recurrence.h"
 #include "rowwise.h"
@@ -12,6 +13,7 @@ namespace te::isa {
 
 extern const Kernels TE_ISA = {
     .name = TE_NAME(TE_ISA),
+    .lanes = kLanes,
     .width = kWidth,
     .strip = kStrip,
     .q8 = Q8Weights::kLayout,
@@ -19,6 +21,8 @@ extern const Kernels TE_ISA = {
     .operand_bytes = operand_bytes,
     .make_operand = make_operand,
     .multiply = multiply,
+    .narrow = narrow,
+    .widen = widen,
     .store_position = store_position,
     .attention_floats = attention_floats,
     .attend = attend,

@@ -6,32 +6,38 @@
 #include <optional>
 #include <span>
 
-#include "weights/matrix.h"
+#include "weights/adapter.h"
 
 namespace te {
+
+class Input;
 
 // Some rows of activations, in the form that a matrix reads, and that matrix.
 struct Term {
   const Matrix* matrix;
   const std::byte* operands;
   long rows, stride;
+  const Input* input;
+  long first = 0;  // among the input's rows
 
-  Term part(const Matrix& alike, long first, long count) const {
-    return {&alike, operands + first * stride, count, stride};
+  Term part(const Matrix& alike, long from, long count) const {
+    return {&alike, operands + from * stride, count, stride, input, first + from};
   }
 };
 
 // Rows of activations. They are put into each form once, however many matrices read it.
 class Input {
  public:
-  // Returns a row, and may build it in the buffer, which is as long as a row.
+  // Returns a row, and may build it in the buffer, which is as long as a row. It may be asked again.
   using Row = std::function<const float*(long index, float* buffer)>;
 
-  Input(Pool& pool, long rows, Row row) : pool_(pool), rows_(rows), row_(std::move(row)) {}
-  Input(Pool& pool, long rows, const float* x, long stride)
-      : Input(pool, rows, [=](long index, float*) { return x + index * stride; }) {}
+  Input(Pool& pool, long rows, Row row, RowAdapters adapters = {}) : pool_(pool), rows_(rows), row_(std::move(row)), adapters_(adapters) {}
+  Input(Pool& pool, long rows, const float* x, long stride, RowAdapters adapters = {})
+      : Input(pool, rows, [=](long index, float*) { return x + index * stride; }, adapters) {}
 
   Term times(const Matrix&);
+  const float* row(long index, float* buffer) const { return row_(index, buffer); }
+  RowAdapters adapters() const { return adapters_; }
 
  private:
   struct Form {
@@ -43,6 +49,7 @@ class Input {
   Pool& pool_;
   long rows_;
   Row row_;
+  RowAdapters adapters_;
   std::forward_list<Form> forms_;
 };
 
@@ -61,7 +68,7 @@ struct Product {
   Gating gating = {};
 };
 
-// All of the products as one job.
+// All of the products as one job. Each row reads a matrix as its adapter has changed it.
 void multiply(Pool&, std::span<const Product>);
 
 inline void multiply(Pool& pool, Input&& x, const Matrix& matrix, float* y) {
