@@ -1,18 +1,20 @@
 """The stock path against mlx-lm's BatchGenerator, on a model so deep and thin that only the cost of a
 step shows: its operations, and the host's time."""
 
+import argparse
 import io
 import json
 import os
 import random
-import sys
+import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import contenders
 import mlx.core as mx
-from measuring import median_ratio
+from measuring import median_ratio, seconds
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 from tokenizers import Tokenizer, models
@@ -44,42 +46,40 @@ def prompts(count: int) -> list[list[int]]:
     return [random.choices(range(1, 256), k=random.randint(8, 24)) for _ in range(count)]
 
 
-def operations(generate: contenders.Generate, count: int) -> int:
-    """In the graphs of one more decode step."""
-    launch, found = mx.async_eval, []
+def step_cost(generate: contenders.Generate, count: int) -> str:
+    """The operations in a decode step's graph, and the CPU time of the thread that builds and queues it."""
+    launch, steps, last = mx.async_eval, [], [0.0]
 
     def counting(*trees: object) -> None:
+        used = time.thread_time() - last[0]
         arrays = [leaf for _, leaf in tree_flatten(list(trees)) if isinstance(leaf, mx.array)]
         mx.export_to_dot(graph := io.StringIO(), *arrays)
-        found.append(graph.getvalue().count("rectangle"))
+        steps.append((graph.getvalue().count("rectangle"), used))
+        last[0] = time.thread_time()
         launch(*trees)
 
-    mx.async_eval = counting  # type: ignore[assignment]
-    try:
-        generate(prompts(count), 12)
-    finally:
-        mx.async_eval = launch
-    return max((each for each in found if each > 1000), key=found.count)
+    with mock.patch.object(mx, "async_eval", counting):
+        generate(prompts(count), 14)
+    operations, seconds = map(statistics.median, zip(*steps[-8:], strict=True))
+    return f"{operations:.0f} operations, {1000 * seconds:.1f} ms"
 
 
 def race(ours: contenders.Generate, theirs: contenders.Generate, count: int, rounds: int) -> None:
-    batch, cpu = prompts(count), {ours: [], theirs: []}  # type: ignore[var-annotated]
-
-    def seconds(generate: contenders.Generate) -> float:
-        began, used = time.perf_counter(), time.process_time()
-        generate(batch, NEW_TOKENS)
-        cpu[generate].append(1000 * (time.process_time() - used) / NEW_TOKENS)
-        return time.perf_counter() - began
-
-    ratio = median_ratio(lambda: seconds(theirs), lambda: seconds(ours), rounds)
-    print(
-        f"{count:3} streams: x{ratio:.2f}; CPU ms a step {min(cpu[ours]):.1f} / {min(cpu[theirs]):.1f};",
-        f"operations {operations(ours, count)} / {operations(theirs, count)}",
-        flush=True,
+    batch = prompts(count)
+    ratio = median_ratio(
+        lambda: seconds(lambda: theirs(batch, NEW_TOKENS)),
+        lambda: seconds(lambda: ours(batch, NEW_TOKENS)),
+        rounds,
     )
+    print(f"{count:3} streams: x{ratio:.2f}", end="; ", flush=True)
+    print(f"engine {step_cost(ours, count)}; mlx-lm {step_cost(theirs, count)}", flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 32])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
     os.environ["THREADED_ENGINE_ISA"] = "stock"
     with tempfile.TemporaryDirectory() as folder:
         build(Path(folder))
@@ -89,8 +89,8 @@ def main() -> None:
         ):
             for generate in (ours, theirs):
                 generate(prompts(2), 4)
-            for count in (1, 8, 32):
-                race(ours, theirs, count, int(sys.argv[1]) if sys.argv[1:] else 5)
+            for count in args.streams:
+                race(ours, theirs, count, args.rounds)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ LATENT = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.0,
     "n_group": 1,
     "topk_group": 1,
 }

@@ -5,7 +5,15 @@ import time
 
 import pytest
 
+from support import kqueue
+from threaded_engine.config import notices
 from threaded_engine.config.watch import FileWatcher
+
+
+@pytest.fixture(params=["this system", "macOS"], autouse=True)
+def system(request, monkeypatch):
+    if request.param == "macOS":
+        monkeypatch.setattr(notices, "select", kqueue)
 
 
 def by_rename(path):
@@ -59,3 +67,17 @@ def test_a_save_is_one_event_with_the_final_content(tmp_path, save):
         assert seen.get(timeout=20) == "newer"
     finally:
         watcher.stop()
+
+
+@pytest.mark.parametrize("system", ["macOS"], indirect=True)
+def test_macos_watches_the_file_and_its_folder_alone(tmp_path):
+    (path := tmp_path / "app/config.json").parent.mkdir()
+    path.write_text("old")
+    kqueue.opened.clear()
+    touches = queue.SimpleQueue()
+    watching = notices.notices(path, lambda: touches.put(None))
+    touches.get(timeout=20)
+    (path.parent / "unrelated").write_text("x")
+    time.sleep(0.1)
+    watching.close()
+    assert (touches.empty(), kqueue.opened) == (True, {path.stat().st_ino, path.parent.stat().st_ino})

@@ -11,7 +11,7 @@ from ..contracts.backend import Checkpoint, ImageProcessor, Runner, Sliced, Tool
 from ..contracts.debug import call_debug_func
 from ..errors import ConfigError
 from ..kernels import extension
-from . import streams, system
+from . import process_wide, streams, system
 from .execution.network import Network
 from .execution.probe import probe
 from .execution.runner import MlxRunner, assert_owner
@@ -29,7 +29,6 @@ class LocalBackend:
         self._machine = Machine(system.memory_bytes(), system.core_count())
         self._loaders = self._machine.cores
         self._owner: threading.Thread | None = None
-        self._hosts_device: mx.Device | None = None
 
     def select_device(self, device: str) -> None:
         device = device.lower() if isinstance(device, str) else device
@@ -82,13 +81,11 @@ class LocalBackend:
     ) -> Sliced[MlxRunner]:
         assert_owner(self._owner)
         assert isinstance(checkpoint, MlxCheckpoint)
-        # MLX has one default device for the whole process, so it is changed only if it must be.
-        if mx.default_device() != self._device:
-            self._hosts_device = mx.default_device()
-            mx.set_default_device(self._device)
+        process_wide.default_device.hold(self, self._device)
         with checkpoint.state.unchanged():
             network = Network(checkpoint, native=self._native)
         try:
+            process_wide.wire(network)
             yield
             yield from network.materialise(int(quantization[1:]) if quantization else 0, self._loaders, shard)
             yield
@@ -124,7 +121,6 @@ class LocalBackend:
     def close(self) -> None:
         if self._native:
             extension().set_threads(0)
-        if self._hosts_device:
-            mx.set_default_device(self._hosts_device)
+        process_wide.default_device.release(self)
         # Without this, the process may abort when the thread ends.
         mx.clear_streams()

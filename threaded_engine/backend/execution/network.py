@@ -11,6 +11,7 @@ import mlx.nn as nn
 
 from ...contracts.backend import Sliced
 from ...kernels import functions, routing, slicing
+from .. import process_wide
 from ..loading import weights
 from ..loading.building import build_model
 from ..loading.checkpoints import MlxCheckpoint
@@ -78,6 +79,7 @@ class Network:
         return getattr(output, "logits", output)
 
     def close(self) -> None:
+        process_wide.wired_limit.release(self)
         weights.discard(self.model)
 
 
