@@ -43,7 +43,7 @@ def resave(folder):
 
 def logits(folder):
     checkpoint = fetch(str(folder))
-    model = build_model(checkpoint)
+    model, _ = build_model(checkpoint)
     mx.disable_compile()  # it would call g++
     try:
         output = (model.language_model if checkpoint.vision else model)(mx.array([PROMPT]))
@@ -99,7 +99,7 @@ def test_gemma_3_under_its_encoder_takes_its_base_by_another_name(tiny, edited):
         tiny("gemma3"),
         text_config={k: v for k, v in text.items() if "global" not in k} | {"rope_theta": 77.0},
     )
-    assert build_model(fetch(str(folder))).language_model.layers[1].self_attn.rope.base == 77
+    assert build_model(fetch(str(folder)))[0].language_model.layers[1].self_attn.rope.base == 77
 
 
 def test_experts_saved_one_by_one(tiny, edited):
@@ -115,7 +115,7 @@ def test_experts_saved_one_by_one(tiny, edited):
 
 def test_yarn_on_a_rope_of_three_axes(tiny, edited):
     folder = edited(tiny("qwen2_5_vl"), rope_scaling=YARN | {"mrope_section": [4, 2, 2]})
-    rope = build_model(fetch(str(folder))).language_model.layers[0].self_attn.rotary_emb
+    rope = build_model(fetch(str(folder)))[0].language_model.layers[0].self_attn.rotary_emb
     found = [*(1 / rope.inv_freq[:5]).tolist(), rope.attention_scaling]
     np.testing.assert_allclose(found, [1, 3.892, 16, 72.281, 400, 1.13863], rtol=1e-4)
 
@@ -166,7 +166,7 @@ def test_every_family_of_mlx_lm_is_given_the_base_in_rope_parameters():
 )
 @pytest.mark.parametrize("kind", ["gpt_oss", "lfm2"])  # lfm2's class scales no rope by itself
 def test_yarn_is_as_in_transformers(tiny, edited, kind, details, periods, gain):
-    model = build_model(fetch(str(edited(tiny(kind), rope_theta=10000.0, rope_scaling=YARN | details))))
+    model, _ = build_model(fetch(str(edited(tiny(kind), rope_theta=10000.0, rope_scaling=YARN | details))))
     rope = model.layers[1].self_attn.rope
     np.testing.assert_allclose([*rope._freqs[:5].tolist(), rope.mscale], [*periods, gain], rtol=1e-4)
 

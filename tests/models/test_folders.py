@@ -94,7 +94,7 @@ def test_a_checkpoint_knows_when_its_own_files_change(tiny, tmp_path, name):
 @pytest.mark.parametrize("step", ["fetch", "load"])
 def test_a_folder_overwritten_while_it_is_read_is_an_error(tiny, tmp_path, monkeypatch, step):
     folder, other = shutil.copytree(tiny(), tmp_path / "model"), tiny(seed=1)
-    module, name = (checkpoints, "_load_tokenizer") if step == "fetch" else (weights, "materialise")
+    module, name = (checkpoints, "describe_folder") if step == "fetch" else (weights, "materialise")
     go_on = getattr(module, name)
 
     def overwrite_first(*arguments, **options):

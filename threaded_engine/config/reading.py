@@ -1,6 +1,8 @@
 """Reads JSON as people save it: any Unicode encoding, any line ends, comments, trailing commas."""
 
+import contextlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -101,3 +103,13 @@ def _locate_keys(text: str) -> dict[tuple[str, ...], int]:
             lines[tuple(next(reversed(scope)) for scope in scopes if scope)] = line
         line += match[0].count("\n")
     return lines
+
+
+def is_gguf(name: str) -> bool:
+    """By its name or, as Ollama's files have none to speak of, by its first bytes."""
+    path = os.path.expanduser(name)
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path) and not name.lower().endswith(".gguf"):
+            with open(path, "rb") as file:
+                return file.read(4) == b"GGUF"
+    return name.lower().endswith(".gguf")

@@ -210,6 +210,10 @@ class Checkpoint:
         """Whether its files are no longer the ones that were fetched. If so, it cannot be loaded."""
         return False
 
+    def digest(self) -> str:
+        """Names the content of its weights. The first time on a machine, it reads them all."""
+        return f"{self.name}@{self.revision}"
+
 
 class Backend(Protocol):
     kernels: str  # the instruction set, or "stock"

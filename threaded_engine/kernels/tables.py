@@ -20,6 +20,11 @@ class Coding(NamedTuple):
     def bits(self) -> int:
         return int(self.format.lstrip("BFMPQX"))
 
+    def nbytes(self, weights: int) -> int:
+        """Once packed."""
+        line_bytes = 1 if self.format == "MXFP4" else 4
+        return weights * self.bits // 8 + (self.group and weights // self.group * line_bytes)
+
 
 class Codes(NamedTuple):
     codes: NDArray[Any]  # a byte each, or two to a byte with the first in its low half

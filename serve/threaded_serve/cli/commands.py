@@ -46,7 +46,7 @@ def config(arguments: argparse.Namespace) -> None:
         return
     checked = read_config(arguments)
     model = str(checked.model)
-    if model.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(model)):
+    if model.startswith((".", "/", "~")) and not os.path.exists(os.path.expanduser(model)):
         raise EngineError(f"the model folder {model} does not exist")
     if arguments.complete:
         with Engine(checked, device=arguments.device, lazy_load=False) as engine:

@@ -16,7 +16,10 @@ from .digests import digest
 from .download import locate
 from .families import find_family, names_read
 from .folder import FolderState, model_files, read_index, read_json, read_optional_json
-from .sources import Safetensors, WeightSource
+from .gguf.names import parts_of
+from .gguf.reading import read_model
+from .sources import Contents, Safetensors, WeightSource
+from .tokenizer import ModelTokenizer, describe_folder
 from .translation import Translation, translate
 
 logger = logging.getLogger("threaded_engine")
@@ -38,16 +41,16 @@ class MlxCheckpoint(Checkpoint):
         return self.state.changed()
 
     def digest(self) -> str:
-        """A hash of the weights' files. It reads them the first time that this machine is asked."""
         with self.state.unchanged():
             return finish(digest(self.weights.files, Crew()))
 
 
 def fetch(model: str, revision: str | None = None) -> MlxCheckpoint:
     folder = locate(model, revision, functools.partial(_vet, model))
-    state = FolderState(folder, model_files)
+    read, list_files = (_read_folder, model_files) if folder.is_dir() else (_read_gguf, parts_of)
+    state = FolderState(folder, list_files)
     with state.unchanged():
-        checkpoint = _inspect(model, revision, folder, state)
+        checkpoint = _inspect(model, revision, folder, state, read(model, folder, state))
     for notice in checkpoint.translation.notices:
         logger.warning("%s: %s", model, notice)
     if (folder / "adapter_config.json").exists():
@@ -67,13 +70,23 @@ def _vet(model: str, folder: Path) -> None:
         _translate(model, folder, written, not sees, names)
 
 
-def _inspect(model: str, revision: str | None, folder: Path, state: FolderState) -> MlxCheckpoint:
-    written = _read_config(model, folder)
-    weights = Safetensors(model, folder)
+def _read_folder(model: str, folder: Path, state: FolderState) -> Contents:
+    config, weights = _read_config(model, folder), Safetensors(model, folder)
+    generation = read_optional_json(folder / "generation_config.json")
+    return Contents(config, generation, lambda: describe_folder(model, folder, state), weights)
+
+
+def _read_gguf(model: str, path: Path, _: FolderState) -> Contents:
+    return read_model(model, path)
+
+
+def _inspect(
+    model: str, revision: str | None, folder: Path, state: FolderState, contents: Contents
+) -> MlxCheckpoint:
+    written, generation, describe_tokenizer, weights = contents
     vision = _sees(written, weights.shapes)
     translation = _translate(model, folder, written, vision, weights.shapes)
-    generation = read_optional_json(folder / "generation_config.json")
-    tokenizer = _load_tokenizer(model, folder)
+    tokenizer = ModelTokenizer(describe_tokenizer())
     # As written: a family's default end token need not be one of this tokenizer's.
     sources = (generation, written, written.get("text_config") or written.get("llm_config") or {})
     end_tokens = _flatten([*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id])
@@ -106,7 +119,10 @@ def _read_config(model: str, folder: Path) -> dict[str, Any]:
         return read_json(folder / "config.json")
     if (folder / "adapter_config.json").exists():
         raise ConfigError(f"{model} has an adapter_config.json and no config.json: it is not a whole model")
-    raise ConfigError(f"{model} has no config.json, so it is not a model that MLX reads")
+    raise ConfigError(
+        f"{model} has no config.json, so it is not a model that MLX reads; "
+        "for GGUF, give the file or REPO:QUANT"
+    )
 
 
 def _sees(config: Mapping[str, Any], weight_names: Collection[str]) -> bool:
@@ -120,22 +136,6 @@ def _translate(
     if is_retriever(model, folder, written):
         return translate(model, written, keys_read(model, written), weights)
     return translate(model, written, names_read(find_family(model, written, vision)), weights)
-
-
-def _load_tokenizer(model: str, folder: Path) -> Any:
-    from transformers import AutoTokenizer, PreTrainedConfig
-
-    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "tokenizer.model", "vocab.*")):
-        raise ConfigError(f"{model} has no tokenizer.json")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception:  # noqa: BLE001 - transformers validates config.json, in ways that MLX does not need
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, config=PreTrainedConfig())
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ConfigError(
-            f"{model} has a tokenizer that the tokenizers library cannot run; add a tokenizer.json"
-        )
-    return tokenizer
 
 
 def _flatten(values: list[Any]) -> list[int]:

@@ -1,6 +1,5 @@
 """A hash of what some files hold. They are read once; after that their stamps find it on disk."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from .disk_cache import Entry
 from .folder import read_bytes, stamp
 
 _CHUNK_BYTES = 2 << 20
-_CLOCK_TICK_SECONDS = 2  # a file that is younger could change again and keep its stamp
 
 
 def digest(paths: Sequence[Path], crew: Crew) -> Sliced[str]:
@@ -27,7 +25,7 @@ def _digest_file(path: Path, crew: Crew) -> Sliced[str]:
     entry = Entry("digest", str(path.resolve()), before)
     if known := entry.load():
         return known
-    settled = time.time() - before.changed_ns / 1e9 > _CLOCK_TICK_SECONDS
+    settled = before.is_settled()
     chunks = dict.fromkeys(range(0, before.size, _CHUNK_BYTES), b"")
 
     def hash_chunk(offset: int) -> None:

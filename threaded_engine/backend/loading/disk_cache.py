@@ -116,6 +116,12 @@ class Entry:
             if write:
                 write(0, text)
 
+    def recall(self, make: Callable[[], Any]) -> Any:
+        """The value, which is made and stored if need be. Either way it has been through JSON."""
+        if (value := self.load()) is None:
+            self.store(value := json.loads(json.dumps(make())))
+        return value
+
     def _check(self, offset: int, buffer: Any) -> bytes:
         return xxhash.xxh3_64_digest(buffer, self._seed + offset)
 

@@ -1,46 +1,92 @@
-"""From a model's name to a folder on this machine."""
+"""From a model's name to its files on this machine."""
 
 import contextlib
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from huggingface_hub import constants
+
+from ...config.reading import is_gguf
 from ...errors import ConfigError, describe
 from ..retrieval.recipe import may_lack_modules
 from .folder import INDEX, MODULE_WEIGHTS, MODULES, read_index, read_json, weight_files
+from .gguf.config import check_architecture
+from .gguf.names import matching, models_among, parts_of
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", MODULE_WEIGHTS]
 _UNWANTED = ["onnx/*", "original/*", "runs/*", "consolidated*"]
 
 
 def locate(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
-    """`vet` sees a download when it has only config.json and the indexes, and raises to stop it."""
-    path = Path(os.path.expanduser(model))
-    if os.path.isdir(path):
-        if revision:
-            raise ConfigError(f"revision pins a model on Hugging Face, but {model} is a folder; remove it")
-        return path.absolute()
+    """A folder, or a GGUF file.
+
+    `vet` sees a download when it has only config.json and the indexes, and raises to stop it."""
+    path, (repo, colon, wanted) = Path(os.path.expanduser(model)), model.partition(":")
     if os.path.exists(path):
-        raise ConfigError(f"the model {model} is a file; give the folder that holds config.json")
-    if model.startswith((".", "/", "~")) or model.count("/") > 1 or "\\" in model:
+        if not os.path.isdir(path) and not is_gguf(model):
+            raise ConfigError(
+                f"the model {model} is a file, and not GGUF; give the folder that holds config.json"
+            )
+        if revision:
+            kind = "folder" if os.path.isdir(path) else "file"
+            raise ConfigError(f"revision pins a model on Hugging Face, but {model} is a {kind}; remove it")
+        return path.absolute()
+    if not colon and is_gguf(model):
+        raise ConfigError(f"the model file {model} does not exist; for one on Hugging Face, write REPO:QUANT")
+    if repo.startswith((".", "/", "~")) or repo.count("/") > 1 or "\\" in model:
         raise ConfigError(f"the model folder {model} does not exist")
+    if colon:
+        return _cached_gguf(repo, wanted, revision) or _download_gguf(repo, wanted, revision)
     return _cached(model, revision) or _download(model, revision, vet)
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    """Where the Hugging Face cache would have it. The library's own look-up is slow to import."""
+    home, commit = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}"), revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        commit = (home / "refs" / commit).read_text().strip()
+    return (home / "snapshots" / commit).absolute()
 
 
 def _cached(model: str, revision: str | None) -> Path | None:
     """A complete copy in the cache is used as it is: no network, and no model that changes unasked."""
-    from huggingface_hub import snapshot_download
-
+    folder = _snapshot(model, revision)
     with contextlib.suppress(OSError, ValueError):
-        found = snapshot_download(
-            model, revision=revision, allow_patterns="config.json", local_files_only=True
-        )
-        folder = Path(str(found))
         needed = [folder / "config.json", *weight_files(folder)]
         if len(needed) > 1 and all(path.exists() for path in needed) and any(folder.glob("tokenizer*")):
             return None if may_lack_modules(folder, read_json(folder / "config.json")) else folder
     return None
+
+
+def _cached_gguf(repo: str, wanted: str, revision: str | None) -> Path | None:
+    folder = _snapshot(repo, revision)
+    with contextlib.suppress(OSError, ValueError):
+        found = matching([path.relative_to(folder).as_posix() for path in folder.rglob("*")], wanted)
+        if len(found) == 1 and all(path.exists() for path in parts_of(folder / found[0])):
+            return folder / found[0]
+    return None
+
+
+def _download_gguf(repo: str, wanted: str, revision: str | None) -> Path:
+    from huggingface_hub import model_info
+
+    with _in_words(repo, revision):
+        about = model_info(repo, revision=revision)
+    files = [file.rfilename for file in about.siblings or []]
+    found = matching(files, wanted)
+    if len(found) != 1:
+        offered = ", ".join(found or models_among(files)) or "none"
+        problem = "several GGUF files" if found else "no GGUF file"
+        raise ConfigError(
+            f"{repo} has {problem} for {wanted!r}; after the colon, name one of its files: {offered}"
+        )
+    # The Hub describes one of a repository's files, which may be the image encoder.
+    if (architecture := (about.gguf or {}).get("architecture")) not in (None, "clip"):
+        check_architecture(repo, architecture)
+    parts = [glob.escape(part.as_posix()) for part in parts_of(Path(found[0]))]
+    return _fetch_files(repo, revision, parts) / found[0]
 
 
 def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
@@ -58,12 +104,18 @@ def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -
 
 
 def _fetch_files(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors
-
     from .transfer import snapshot
 
-    try:
+    with _in_words(model, revision):
         return snapshot(model, revision, patterns, _UNWANTED)
+
+
+@contextlib.contextmanager
+def _in_words(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError:
         raise ConfigError(
             f"the model {model} is gated: ask for access on its Hugging Face page, then log in with "

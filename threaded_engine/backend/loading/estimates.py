@@ -14,8 +14,9 @@ _KV_ITEM_BYTES = 2
 def estimate(checkpoint: MlxCheckpoint, quantization: str | None) -> Footprint:
     """From the headers and config.json alone. A loaded model measures itself."""
     config, weight_bytes = checkpoint.config, checkpoint.weights.nbytes
-    if quantization and (stored := config.get("quantization") or config.get("quantization_config")):
-        if (kind := _stored_kind(stored)) != quantization:
+    stored = config.get("quantization") or config.get("quantization_config")
+    if quantization and (kind := _stored_kind(stored) if stored else checkpoint.weights.quantised_as):
+        if kind != quantization:
             raise ConfigError(
                 f"{checkpoint.name} is quantised already, in another way ({kind}); remove quantization"
             )

@@ -56,7 +56,10 @@ def _entry(orders: list[Order], crew: Crew, checkpoint: MlxCheckpoint) -> Sliced
     content = yield from digest(checkpoint.weights.files, crew)
     layout = [(order.path, order.coding, len(order.pieces)) for order in orders if order.is_slow]
     library = "mlx_vlm.version" if checkpoint.vision else "mlx_lm._version"
-    code = version_of(extension().__name__, library, Piece.__module__, f"{__package__}.weight_names")
+    own = (
+        f"{__package__}.{name}" for name in ("weight_names", "gguf.blocks", "gguf.tensors", "gguf.weights")
+    )
+    code = version_of(extension().__name__, library, Piece.__module__, *own)
     return Entry("weights", content, checkpoint.config, layout, extension().isa(), code)
 
 

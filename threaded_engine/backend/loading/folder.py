@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ...errors import ConfigError
 INDEX = "model.safetensors.index.json"
 # What sentence-transformers adds to a model.
 MODULES, MODULE_WEIGHTS = "modules.json", "[0-9]*_*/model.safetensors"
+_CLOCK_TICK_SECONDS = 2
 
 # Not every file: a host may keep its own, such as the engine's config, beside the model's.
 _DESCRIPTIONS = (
@@ -41,6 +43,10 @@ class Stamp(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int  # a copy can keep the size and the modification time, and reuse the inode
+
+    def is_settled(self) -> bool:
+        """A file that has just changed could change again within the clock's tick, and keep its stamp."""
+        return time.time() - self.changed_ns / 1e9 > _CLOCK_TICK_SECONDS
 
 
 class FolderState:
@@ -82,8 +88,12 @@ def stamp(path: Path) -> Stamp:
     return Stamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
+def description_files(folder: Path) -> list[Path]:
+    return [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
+
+
 def model_files(folder: Path) -> list[Path]:
-    return [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)] + weight_files(folder)
+    return description_files(folder) + weight_files(folder)
 
 
 def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:

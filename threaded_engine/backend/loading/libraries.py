@@ -1,23 +1,88 @@
-"""Imports the model libraries without their side effects on the host's process."""
+"""Imports no more of the model libraries than a model needs, and without their side effects on the host."""
 
+import builtins
 import functools
 import importlib
+import importlib.util
+import os
 import resource
+import sys
 import threading
 from types import ModuleType
 from typing import Any
+
+# What mlx-lm's modules import for jobs that the engine does itself. transformers alone takes a second.
+_UNUSED = ("huggingface_hub", "modelscope", "resource", "tokenizer_utils", "transformers")
+_EXPORTS = {"__all__", "__version__", "batch_generate", "convert", "generate", "load", "stream_generate"}
 
 _importing = threading.Lock()
 
 
 @functools.cache
 def mlx_lm_utils() -> ModuleType:
-    return _import("mlx_lm.utils")
+    return _private_copy("mlx_lm.utils")
+
+
+@functools.cache
+def mlx_lm_tokenizer_utils() -> ModuleType:
+    return _private_copy("mlx_lm.tokenizer_utils")
 
 
 @functools.cache
 def mlx_vlm_utils() -> ModuleType:
+    _import("mlx_lm.utils")  # some of its models would do so later
     return _import("mlx_vlm.utils")
+
+
+def transformers() -> ModuleType:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it complains that PyTorch is missing
+    return importlib.import_module("transformers")
+
+
+class _Unopened(ModuleType):
+    """mlx-lm's package, whose __init__ imports everything. That waits until the host asks for an export."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _EXPORTS:
+            spec: Any = self.__spec__
+            spec.loader.exec_module(self)
+            self.__class__ = ModuleType  # type: ignore[assignment]
+        return ModuleType.__getattribute__(self, name)
+
+
+class _Nothing(type):
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return cls
+
+
+class _Absent(metaclass=_Nothing):
+    """Stands for a module that is not imported, and for any class or function in it."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+
+def _private_copy(name: str) -> ModuleType:
+    """The host's own `import` still gives the whole module."""
+
+    def import_if_used(target: str, *arguments: Any) -> Any:
+        return _Absent if target.partition(".")[0] in _UNUSED else builtins.__import__(target, *arguments)
+
+    if "mlx_lm" not in sys.modules:
+        package = _unexecuted("mlx_lm")
+        package.__class__ = _Unopened
+        sys.modules.setdefault("mlx_lm", package)
+    module = _unexecuted(name)
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_if_used}
+    module.__spec__.loader.exec_module(module)
+    return module
+
+
+def _unexecuted(name: str) -> Any:
+    spec: Any = importlib.util.find_spec(name)
+    return importlib.util.module_from_spec(spec)
 
 
 def _import(name: str) -> ModuleType:

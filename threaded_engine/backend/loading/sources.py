@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from ...errors import ConfigError
 from ...kernels.tables import Coding, Table, row_count
 from .folder import INDEX, read_bytes, read_index, weight_files
+from .tokenizer import Description
 
 _ITEMS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "U32": np.uint32, "U8": np.uint8}
 
@@ -21,6 +22,7 @@ class WeightSource(Protocol):
 
     files: list[Path]
     nbytes: int
+    quantised_as: str | None  # where the config does not say so
     stands_in: bool  # whether an array that has a table is only a stand-in of the right shape
 
     @property
@@ -33,9 +35,19 @@ class WeightSource(Protocol):
         """A matrix, to be read in pieces."""
 
 
+class Contents(NamedTuple):
+    """What a model's files hold, whatever their format."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    describe_tokenizer: Callable[[], Description]  # may be slow, so it comes after the checks
+    weights: WeightSource
+
+
 class Safetensors:
     """The safetensors files of a folder. Making it reads their headers."""
 
+    quantised_as: str | None = None
     stands_in = False
 
     def __init__(self, model: str, folder: Path) -> None:

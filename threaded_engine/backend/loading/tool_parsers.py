@@ -5,17 +5,16 @@ import importlib
 from types import SimpleNamespace
 
 from ...contracts.backend import Checkpoint, ToolFormat
-from .libraries import mlx_lm_utils
+from .libraries import mlx_lm_tokenizer_utils
 
 
 def tool_format(checkpoint: Checkpoint, template: str) -> ToolFormat | None:
     """The parser that mlx-lm ships for this template, if any."""
-    mlx_lm_utils()
-    from mlx_lm.tokenizer_utils import _infer_tool_parser
-
     tokenizer = checkpoint.tokenizer
     described = SimpleNamespace(chat_template=template, get_vocab=functools.cache(tokenizer.get_added_vocab))
-    name = tokenizer.init_kwargs.get("tool_parser_type") or _infer_tool_parser(described)
+    name = tokenizer.init_kwargs.get("tool_parser_type") or mlx_lm_tokenizer_utils()._infer_tool_parser(
+        described
+    )
     if name is None:
         return None
     parser = importlib.import_module(f"mlx_lm.tool_parsers.{name}")

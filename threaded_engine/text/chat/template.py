@@ -9,7 +9,7 @@ import jinja2
 
 from ...errors import ConfigError, RequestError, describe
 from ..formats import DEFAULT, ChatFormat
-from . import needs, repairs
+from . import jinja, needs, repairs
 from .conversation import Conversation
 from .messages import Message
 from .repairs import Repair
@@ -58,7 +58,7 @@ class ChatTemplate:
         self._given: Set[Repair] = set() if chat_format else {repairs.describe_tools, *_HISTORY_AS_TEXT}
         self._needs: dict[bool, Set[Repair]] = {}  # by whether there are tools
         try:
-            self._run([])
+            self._compiled = jinja.compile_template(source)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"chat_template is not valid Jinja: line {error.lineno}: {error.message}"
@@ -101,10 +101,6 @@ class ChatTemplate:
             chat = repair(chat) if repair in needed else chat
         asks = {"add_generation_prompt": not options.get("continue_final_message")}
         variables = {**self._special_tokens, **chat.variables, **asks, **options}
-        return self._run([chat.for_template(self._image_text)], tools=chat.tools, **variables)[0]
-
-    def _run(self, conversations: list[list[dict[str, Any]]], **variables: Any) -> list[str]:
-        # Imported late: it takes a second, which belongs to a load and not to create().
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        return render_jinja_template(conversations, chat_template=self.source, **variables)[0]
+        return jinja.render(
+            self._compiled, variables | {"messages": chat.for_template(self._image_text), "tools": chat.tools}
+        )

@@ -2,8 +2,11 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from ..disk_cache import Entry, version_of
+from ..libraries import transformers
 
 
 @dataclass(frozen=True)
@@ -17,17 +20,21 @@ class Standard:
 
 def standardise(config: Mapping[str, Any], written_text: Mapping[str, Any]) -> Standard:
     """`written_text` is the language model's part of `config`, which may be all of it."""
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
+    entry = Entry("config", config, version_of("transformers", __name__))
+    return Standard(**entry.recall(lambda: asdict(_ask_transformers(config, written_text))))
 
-    if config["model_type"] not in CONFIG_MAPPING:
+
+def _ask_transformers(config: Mapping[str, Any], written_text: Mapping[str, Any]) -> Standard:
+    classes = transformers().CONFIG_MAPPING
+    if config["model_type"] not in classes:
         return Standard()
     try:
-        text = _text_config(CONFIG_MAPPING[config["model_type"]], config, written_text)
+        text = _text_config(classes[config["model_type"]], config, written_text)
         saved, defaults = text.to_dict(), type(text)().to_dict()
     except Exception:  # noqa: BLE001 - transformers validates config.json, in ways that MLX does not need
         return Standard()
     # Where per_layer_config is not written, the keys that it is made from are.
-    general = {*PreTrainedConfig().to_dict(), "per_layer_config"}
+    general = {*transformers().PreTrainedConfig().to_dict(), "per_layer_config"}
     values = {key: value for key, value in saved.items() if key not in general}
     aliases = {alias: key for alias, key in text.attribute_map.items() if key in values}
     return Standard(

@@ -1,0 +1,59 @@
+"""All that a GGUF model's headers say. Reading a vocabulary is slow, so the result is kept on disk."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from ....errors import ConfigError
+from ..disk_cache import Entry, version_of
+from ..folder import stamp
+from ..sources import Contents
+from .config import check_architecture, config_of, generation_config_of
+from .names import parts_of
+from .tensors import Tensor
+from .weights import GgufWeights
+
+
+def read_model(model: str, path: Path) -> Contents:
+    files = parts_of(path)
+    if missing := [file for file in files if not file.exists()]:
+        raise ConfigError(f"{model} is split into {len(files)} files, and lacks {missing[0].name}")
+    stamps = [stamp(file) for file in files]
+    code = version_of(
+        "tokenizers", *(f"{__package__}.{name}" for name in ("reading", "header", "vocabulary", "splitting"))
+    )
+    entry = Entry("gguf", str(files[0].resolve()), stamps, code)
+    if not (said := entry.load()):
+        settled = all(each.is_settled() for each in stamps)
+        said = _read_headers(model, files)
+        if settled and stamps == [stamp(file) for file in files]:
+            entry.store(said)
+    tensors = {
+        name: Tensor(file, kind, tuple(shape), offset, size // max(1, math.prod(shape[:-1])))
+        for file, listed in zip(files, said["tensors"], strict=True)
+        for name, (kind, shape, offset, size) in listed.items()
+    }
+    config = config_of(model, said["settings"], tensors)
+    generation = generation_config_of(said["settings"]) | {"eos_token_id": said["end_tokens"]}
+    return Contents(config, generation, lambda: said["tokenizer"], GgufWeights(model, files, tensors, config))
+
+
+def _read_headers(model: str, files: list[Path]) -> dict[str, Any]:
+    from .header import read_header  # the gguf package is slow to import
+    from .vocabulary import describe_tokenizer, end_tokens
+
+    headers = [read_header(file) for file in files]
+    settings = headers[0][0]
+    if (count := settings.get("split.count") or 1) != len(files):
+        raise ConfigError(
+            f"{model} is one of {count} parts, which must be named like NAME-00001-of-{count:05}.gguf"
+        )
+    if (kind := settings.get("general.type", "model")) != "model":
+        raise ConfigError(f"{model} is a GGUF file of the type {kind!r}, and not a whole model")
+    check_architecture(model, settings.get("general.architecture"))
+    return {
+        "settings": {key: value for key, value in settings.items() if not key.startswith("tokenizer.")},
+        "tensors": [tensors for _, tensors in headers],
+        "tokenizer": describe_tokenizer(model, settings),
+        "end_tokens": end_tokens(settings),
+    }

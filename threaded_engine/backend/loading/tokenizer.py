@@ -1,0 +1,80 @@
+"""A model's tokenizer, without transformers, which takes longer to import than a small model to load.
+
+transformers still says what a folder's files mean, since its classes depart from tokenizer.json. Its
+answer is kept on disk."""
+
+import functools
+from pathlib import Path
+from typing import Any, TypedDict
+
+import tokenizers
+import xxhash
+
+from ...errors import ConfigError
+from .disk_cache import Entry, version_of
+from .folder import FolderState, description_files
+from .libraries import transformers
+
+_OPTIONS = ("tool_parser_type", "split_special_tokens")
+
+
+class Description(TypedDict):
+    backend: str  # as in a tokenizer.json
+    special_tokens: dict[str, Any]  # by their roles
+    chat_template: str | dict[str, str] | None
+    options: dict[str, Any]
+
+
+class ModelTokenizer:
+    """What the engine uses of a fast tokenizer of transformers, under the same names."""
+
+    def __init__(self, described: Description) -> None:
+        self.backend_tokenizer = backend = tokenizers.Tokenizer.from_str(described["backend"])
+        self.special_tokens_map, self.init_kwargs = described["special_tokens"], described["options"]
+        self.chat_template = described["chat_template"]
+        backend.encode_special_tokens = bool(self.init_kwargs.get("split_special_tokens"))
+        self.bos_token_id, self.eos_token_id = (
+            backend.token_to_id(token) if (token := self.special_tokens_map.get(role)) else None
+            for role in ("bos_token", "eos_token")
+        )
+        self.get_vocab, self.convert_ids_to_tokens = backend.get_vocab, backend.id_to_token
+
+    def __len__(self) -> int:
+        return self.backend_tokenizer.get_vocab_size()
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {added.content: i for i, added in self.backend_tokenizer.get_added_tokens_decoder().items()}
+
+
+def describe_folder(model: str, folder: Path, state: FolderState) -> Description:
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "tokenizer.model", "vocab.*")):
+        raise ConfigError(f"{model} has no tokenizer.json")
+    files = {
+        str(path.relative_to(folder)): xxhash.xxh3_128_hexdigest(path.read_bytes())
+        for path in description_files(folder)
+        if path.is_file()
+    }
+
+    def describe() -> Description:
+        with state.unchanged():
+            return _ask_transformers(model, folder)
+
+    return Entry("tokenizer", files, version_of("transformers", "tokenizers", __name__)).recall(describe)
+
+
+def _ask_transformers(model: str, folder: Path) -> Description:
+    load = functools.partial(transformers().AutoTokenizer.from_pretrained, folder, trust_remote_code=False)
+    try:
+        tokenizer = load()
+    except Exception:  # noqa: BLE001 - transformers validates config.json, in ways that MLX does not need
+        tokenizer = load(config=transformers().PreTrainedConfig())
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(
+            f"{model} has a tokenizer that the tokenizers library cannot run; add a tokenizer.json"
+        )
+    return Description(
+        backend=tokenizer.backend_tokenizer.to_str(),
+        special_tokens=dict(tokenizer.special_tokens_map),
+        chat_template=tokenizer.chat_template,
+        options={key: tokenizer.init_kwargs[key] for key in _OPTIONS if key in tokenizer.init_kwargs},
+    )
