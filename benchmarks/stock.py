@@ -60,8 +60,9 @@ def step_cost(generate: contenders.Generate, count: int) -> str:
 
     with mock.patch.object(mx, "async_eval", counting):
         generate(prompts(count), 14)
-    operations, seconds = map(statistics.median, zip(*steps[-8:], strict=True))
-    return f"{operations:.0f} operations, {1000 * seconds:.1f} ms"
+    usual = statistics.mode(size for size, _ in steps if size > 1000)  # the small ones are not steps
+    used = statistics.median(used for size, used in steps if size == usual)
+    return f"{usual} operations, {1000 * used:.1f} ms"
 
 
 def race(ours: contenders.Generate, theirs: contenders.Generate, count: int, rounds: int) -> None:

@@ -67,9 +67,10 @@ def arrange(states: list[StockState], horizon: int) -> list[tuple[Stack, list[St
     """Stacks for the states of a step, each with its rows in order. One beyond `horizon` stays alone."""
     old = dict.fromkeys(state.stack for state in states if state.stack)
     present = set(states)
-    for absent in [state for stack in old for state in stack.members if state not in present]:
-        absent.leave_stack()
-        mx.async_eval(absent.arrays())
+    if absent := [state for stack in old for state in stack.members if state not in present]:
+        for state in absent:
+            state.leave_stack()
+        mx.async_eval([state.arrays() for state in absent])  # until then, they hold on to the whole stack
     sources = [*old, None]
     order = {state: (sources.index(state.stack), index) for index, state in enumerate(states)}
     arranged = []
