@@ -11,7 +11,7 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from threaded_engine.backend.execution.sampler import Draw, race
-from threaded_engine.kernels import extension, functions
+from threaded_engine.kernels import extension, functions, quantizing
 from threaded_engine.kernels.packing import Packer
 
 native = extension()
@@ -84,6 +84,33 @@ def test_experts():
     layer, x = SwitchLinear(48, 21, 5), normal(3, 7, 1, 1, 48)
     chosen = mx.random.randint(0, 5, (3, 7, 2))
     assert_close(Packer().pack(layer, 0)(x, chosen), layer(x, chosen), 1e-5)
+
+
+@pytest.mark.parametrize("path", ["native", "stock"])
+def test_four_bits_spare_the_columns_that_matter(path):
+    layer = nn.Linear(256, 96, bias=False)
+    layer.weight = normal(96, 256) * 0.02
+    layer.weight[:, 5] *= 0.15  # as training leaves the weights of a large input
+    layer.weight[7, 200] = 1
+    if path == "native":
+        found = Packer().pack(layer, 4).weight
+    else:
+        found = mx.dequantize(
+            *quantizing.quantise(layer.weight, 64, quantizing.importance_of(layer.weight)), 64, 4
+        )
+    plain = mx.dequantize(*mx.quantize(layer.weight, 64, 4), 64, 4)
+    ours, theirs = (mx.square(each - layer.weight).sum(0) for each in (found, plain))
+    assert ours[5] < theirs[5] / 4 and ours[200] < theirs[200] / 20
+    assert ours[64:192].sum() < 0.9 * theirs[64:192].sum()
+
+
+@pytest.mark.parametrize("value", [0, -0.5])
+def test_equal_weights_are_quantised_exactly(value):
+    layer = nn.Linear(64, 3, bias=False)
+    layer.weight = mx.full((3, 64), value, mx.float32)
+    stock = quantizing.quantise(layer.weight, 64, quantizing.importance_of(layer.weight))
+    assert mx.array_equal(Packer().pack(layer, 4).weight, layer.weight)
+    assert mx.array_equal(mx.dequantize(*stock, 64, 4), layer.weight)
 
 
 def test_mxfp4():

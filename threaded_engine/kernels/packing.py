@@ -1,11 +1,15 @@
 """Turns a model's modules into packed ones."""
 
+import threading
 from typing import Any, NamedTuple
 
 import mlx.nn as nn
+import numpy as np
+from numpy.typing import NDArray
 
 from . import extension
 from .layers import PackedEmbedding, PackedExperts, PackedLinear, PackedPatches, PackedSummedLinear
+from .quantizing import SURVEYED_ROWS, importance
 from .tables import Codes, Coding, Reader, row_count, table_of
 
 # By name, since mlx-lm and mlx-vlm each have their own, and a subclass may compute something else.
@@ -40,18 +44,37 @@ def kind_of(module: nn.Module) -> str | None:
     return kind
 
 
+class Survey:
+    """The importance of a matrix's columns. The first of its pieces to be filled finds it for all."""
+
+    def __init__(self, parts: list[tuple[int, int]], inputs: int) -> None:
+        self._parts, self._inputs = parts, inputs
+        self._lock = threading.Lock()
+        self._importance: NDArray[np.float32] | None = None
+
+    def importance(self, read: Reader) -> NDArray[np.float32]:
+        with self._lock:
+            if self._importance is None:
+                totals = np.zeros((2, self._inputs), np.float32)
+                for first, end in self._parts:
+                    extension().survey(read(first, end), totals)
+                self._importance = importance(*totals)
+            return self._importance
+
+
 class Piece(NamedTuple):
     """Some rows of a packed matrix, which take a thread a few milliseconds to fill."""
 
     matrix: Any
     first: int  # the table's row that it starts at
+    survey: Survey | None  # at 4 bits
 
     def fill(self, read: Reader) -> None:
         rows = read(self.first, self.first + self.matrix.outputs)
         if isinstance(rows, Codes):
             self.matrix.fill_codes(*rows)
         else:
-            self.matrix.fill(rows)
+            self.matrix.fill(rows, self.survey and self.survey.importance(read))
 
 
 class Packer:
@@ -80,7 +103,7 @@ class Packer:
             inputs = module.scales.shape[-1] * module.group_size
         layout = extension().Format[coding.format], min(coding.group, _LARGEST_BLOCK), outputs, inputs
         matrices = [extension().Matrix(self._arena, *layout) for _ in range(count)]
-        pieces = [piece for e, matrix in enumerate(matrices) for piece in _cut(matrix, e * outputs)]
+        pieces = [piece for e, matrix in enumerate(matrices) for piece in _cut(matrix, e * outputs, coding)]
         if bias is not None and kind != "ShardedToAllLinear":
             for matrix, row in zip(matrices, bias.reshape(count, -1).tolist(), strict=True):
                 matrix.set_bias(row)
@@ -106,12 +129,12 @@ def around(module: nn.Module, matrices: list[Any]) -> nn.Module:
     return packed
 
 
-def _cut(matrix: Any, first: int) -> list[Piece]:
+def _cut(matrix: Any, first: int, coding: Coding) -> list[Piece]:
     width, outputs = extension().panel_width(), matrix.outputs
     step = width * max(1, _PIECE_WEIGHTS // (width * matrix.inputs))
-    return [
-        Piece(matrix.slice(row, min(step, outputs - row)), first + row) for row in range(0, outputs, step)
-    ]
+    parts = [(first + row, first + min(outputs, row + step)) for row in range(0, outputs, step)]
+    survey = Survey(parts[: -(-SURVEYED_ROWS // step)], matrix.inputs) if coding.format == "Q4" else None
+    return [Piece(matrix.slice(start - first, end - start), start, survey) for start, end in parts]
 
 
 def _per_axis(value: Any, axes: int) -> tuple[Any, ...]:

@@ -1,13 +1,53 @@
-"""How many bits each matrix gets when a model is quantised at load."""
+"""What each matrix becomes when a model is quantised at load."""
+
+from collections.abc import Mapping
 
 import mlx.nn as nn
 
+from ...kernels.packing import quantised
+from ...kernels.tables import Coding
 
-def bits_for(language_model: nn.Module, module: nn.Module, path: str, bits: int) -> int:
-    """0 leaves the module as it is."""
+# How many more bytes a token may read, so that the sensitive matrices lose less.
+_ALLOWANCE = 0.08
+
+
+def choose_codings(
+    language_model: nn.Module, modules: Mapping[str, nn.Module], bits: int
+) -> dict[str, Coding]:
+    """By path. A module that is left out stays as it is."""
+    widths = {path: _width(language_model, module, path, bits) for path, module in modules.items()}
+    codings = {path: quantised(modules[path], width) for path, width in widths.items() if width}
+    sizes = {path: modules[path].weight.size for path in codings}
+    output = _named(codings, "lm_head") or _named(codings, "embed_tokens", "wte", "embeddings")
+    always_read = {*output, *(path for path in codings if isinstance(modules[path], nn.Linear))}
+    spare = _ALLOWANCE * sum(sizes[path] * _cost(codings[path]) for path in always_read)
+    # The most sensitive first: the output matrix, and those that make attention's values.
+    for paths in (output, _named(codings, "v_proj")):
+        narrow = [path for path in paths if codings[path].bits == 4]
+        for finer in (
+            {path: quantised(modules[path], 8) for path in narrow},
+            dict.fromkeys(narrow, Coding("Q4", 32)),
+        ):
+            extra = sum(sizes[path] * (_cost(finer[path]) - _cost(codings[path])) for path in narrow)
+            if extra <= spare:
+                codings, spare = codings | finer, spare - extra
+                break
+    return codings
+
+
+def _width(language_model: nn.Module, module: nn.Module, path: str, bits: int) -> int:
     if not bits or "scales" in module or module.weight.shape[-1] % 32 or not hasattr(module, "to_quantized"):
         return 0
     # Some models keep their routers wider.
     predicate = getattr(language_model, "quant_predicate", None)
     verdict = predicate(path, module) if predicate else True
     return 8 if isinstance(verdict, dict) and verdict.get("bits", bits) > 4 else bits if verdict else 0
+
+
+def _named(codings: Mapping[str, Coding], *names: str) -> list[str]:
+    return [path for path in codings if path.rpartition(".")[2] in names]
+
+
+def _cost(coding: Coding) -> float:
+    """Bits a weight, with its share of a scale and an offset."""
+    return coding.bits + 32 / coding.group

@@ -10,6 +10,7 @@ import mlx.core as mx
 from ...contracts.backend import Sliced
 from ...kernels import extension
 from ...kernels.packing import Piece
+from ...kernels.quantizing import importance
 from ...kernels.tables import Coding, Reader, Table
 from ..streams import clear_cache
 from .checkpoints import MlxCheckpoint
@@ -59,7 +60,7 @@ def _entry(orders: list[Order], crew: Crew, checkpoint: MlxCheckpoint) -> Sliced
     own = (
         f"{__package__}.{name}" for name in ("weight_names", "gguf.blocks", "gguf.tensors", "gguf.weights")
     )
-    code = version_of(extension().__name__, library, Piece.__module__, *own)
+    code = version_of(extension().__name__, library, Piece.__module__, importance.__module__, *own)
     return Entry("weights", content, checkpoint.config, layout, extension().isa(), code)
 
 

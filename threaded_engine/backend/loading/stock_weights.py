@@ -5,6 +5,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ...contracts.backend import Sliced
+from ...kernels import quantizing
 from ...kernels.tables import Codes, Coding, Table, row_count
 from .crew import Crew
 from .gguf.blocks import for_stock
@@ -30,9 +31,13 @@ def read_in(module: nn.Module, table: Table, crew: Crew) -> Sliced[nn.Module]:
 def quantise(module: nn.Module, coding: Coding, crew: Crew) -> Sliced[nn.Module]:
     rows, pieces = module.weight.reshape(-1, module.weight.shape[-1]), []
     mx.eval(rows)
+    importance = quantizing.importance_of(rows) if coding.bits == 4 else None
     for first, end in _ranges(module):
         yield from crew.pause()
-        pieces.append(list(mx.quantize(rows[first:end], coding.group, coding.bits)))
+        if importance is None:
+            pieces.append(list(mx.quantize(rows[first:end], coding.group, coding.bits)))
+        else:
+            pieces.append(quantizing.quantise(rows[first:end], coding.group, importance))
         mx.eval(pieces[-1])
     return _assemble(module, coding, pieces)
 

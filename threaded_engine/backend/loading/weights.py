@@ -16,7 +16,7 @@ from ...kernels.layers import PackedExperts, PackedLinear
 from ...kernels.tables import Coding, Finder, table_of
 from ..streams import clear_cache
 from . import stock_weights
-from .bits import bits_for
+from .bits import choose_codings
 from .checkpoints import MlxCheckpoint
 from .crew import Crew
 from .filling import Order, fill
@@ -105,22 +105,17 @@ def _convert_for_stock(plan: Plan, reading: Reading) -> Sliced[None]:
 def _plan(model: nn.Module, language_model: nn.Module, bits: int) -> Plan:
     language_parts = {id(module) for module in language_model.modules()}
     groups: dict[object, list[Place]] = defaultdict(list)
-    codings: dict[object, Coding | None] = {}
+    modules: dict[str, nn.Module] = {}
     for container, key, path in _walk(model, "", nn.Module):
         module = container[key]
         if kind := packing.kind_of(module):
             shareable = kind in ("Linear", "Embedding") and "bias" not in module
-            group = id(module.weight) if shareable else path
-            groups[group].append((container, key, path))
-            codings[group] = _coding(
-                language_model, module, path, bits if id(module) in language_parts else 0
-            )
-    return [(places, codings[group]) for group, places in groups.items()]
-
-
-def _coding(language_model: nn.Module, module: nn.Module, path: str, bits: int) -> Coding | None:
-    width = bits_for(language_model, module, path, bits)
-    return packing.quantised(module, width) if width else None
+            places = groups[id(module.weight) if shareable else path]
+            places.append((container, key, path))
+            if id(module) in language_parts and len(places) == 1:
+                modules[path] = module
+    codings = choose_codings(language_model, modules, bits)
+    return [(places, codings.get(places[0][2])) for places in groups.values()]
 
 
 def _walk(container: Any, path: str, kind: type) -> Iterator[Place]:

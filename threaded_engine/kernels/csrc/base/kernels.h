@@ -117,6 +117,10 @@ struct Kernels {
   long lanes, width, strip;
   CodeLayout q8, q4;
 
+  // Writes one block of a quantised panel from `block` rows of `width` weights. False if one is too
+  // large, or not a number. `importance`, per input, may be null.
+  bool (*quantize)(const Panels&, const float* weights, const float* importance, std::byte* to);
+
   // An operand is one row of activations in the form that a matrix's product reads.
   long (*operand_bytes)(const Panels&);
   void (*make_operand)(const Panels&, const float* x, std::byte* operand);

@@ -27,9 +27,17 @@ bool has_shape(const Rows& rows, long count, long length) {
   return long(rows.shape(0)) == count && long(rows.shape(1)) == length;
 }
 
-void fill(Matrix& matrix, const Rows& weights) {
+void survey_rows(const Rows& weights, nb::ndarray<float, nb::shape<2, -1>, nb::c_contig> totals) {
+  const long inputs = totals.shape(1);
+  require(long(weights.shape(1)) == inputs, "the weights do not fit the totals");
+  survey(numbers_of(weights), weights.shape(0), inputs, totals.data(), totals.data() + inputs);
+}
+
+void fill(Matrix& matrix, const Rows& weights,
+          const std::optional<nb::ndarray<const float, nb::c_contig>>& importance) {
+  require(!importance || long(importance->size()) == matrix.inputs(), "each input needs an importance");
   require(has_shape(weights, matrix.outputs(), matrix.inputs()), "the weights do not fit the matrix");
-  matrix.fill(numbers_of(weights));
+  matrix.fill(numbers_of(weights), importance ? importance->data() : nullptr);
 }
 
 // Without offsets, the scales are the exponents of MXFP4.
@@ -54,13 +62,14 @@ void bind_weights(nb::module_& m) {
       .value("Q4", Format::Q4)
       .value("MXFP4", Format::MXFP4);
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  m.def("survey", survey_rows, WithoutGil());
   m.def("panel_width", [] { return kernels().width; });
   m.def("is_unread",
         [](const Array& a) { return a.has_primitive() && std::string(a.primitive().name()) == "Load"; });
   m.def("is_ready", [](const Array& a) { return a.is_available(); });
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<Arena&, Format, int, long, long>())
-      .def("fill", fill, WithoutGil())
+      .def("fill", fill, "weights"_a, "importance"_a.none() = nb::none(), WithoutGil())
       .def("fill_codes", fill_codes, "codes"_a, "scales"_a, "offsets"_a.none(), WithoutGil())
       .def(
           "memory",

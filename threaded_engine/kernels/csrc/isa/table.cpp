@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "low_rank.h"
 #include "product.h"
+#include "quantizing.h"
 #include "recurrence.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -18,6 +19,7 @@ extern const Kernels TE_ISA = {
     .strip = kStrip,
     .q8 = Q8Weights::kLayout,
     .q4 = Q4Weights::kLayout,
+    .quantize = quantize,
     .operand_bytes = operand_bytes,
     .make_operand = make_operand,
     .multiply = multiply,

@@ -7,10 +7,11 @@
 
 #include "base/require.h"
 #include "weights/numbers.h"
-#include "weights/quantizer.h"
 
 namespace te {
 namespace {
+
+constexpr int kLargestBlock = 64;
 
 long bytes_per_panel(Format format, int block, long inputs) {
   const long width = kernels().width;
@@ -79,6 +80,27 @@ float Numbers::operator[](long index) const {
   return format == Format::BF16 ? from_bfloat(bits) : from_half(bits);
 }
 
+void Numbers::read(long first, long count, float* to) const {
+  const uint16_t* halves = static_cast<const uint16_t*>(data);
+  switch (format) {
+    case Format::F32: std::copy_n(static_cast<const float*>(data) + first, count, to); break;
+    case Format::F16:
+      std::transform(halves + first, halves + first + count, to, [](Half h) { return from_half(h); });
+      break;
+    default:
+      std::transform(halves + first, halves + first + count, to, [](uint16_t b) { return from_bfloat(b); });
+  }
+}
+
+void survey(Numbers weights, long rows, long inputs, float* sums, float* peaks) {
+  std::vector<float> row(inputs);
+  for (long n = 0; n < rows; n++) {
+    weights.read(n * inputs, inputs, row.data());
+    for (long k = 0; k < inputs; k++)
+      sums[k] += row[k] * row[k], peaks[k] = std::max(peaks[k], row[k] * row[k]);
+  }
+}
+
 Matrix::Matrix(Arena& arena, Format format, int block, long outputs, long inputs)
     : panels_{format, block, outputs, inputs, checked_panel_bytes(format, block, inputs), nullptr, nullptr} {
   if (outputs <= 0 || inputs <= 0) throw std::invalid_argument("a matrix must not be empty");
@@ -138,20 +160,29 @@ void Matrix::copy_row(long output, Numbers weights) {
   if (count % 2) *to = from[count - 1];
 }
 
-void Matrix::quantize_row(long output, Numbers weights) {
-  const int block = panels_.block;
-  float values[kLargestBlock];
-  uint8_t codes[kLargestBlock];
+void Matrix::quantize_panel(long first, Numbers weights, const float* importance) {
+  const long width = kernels().width, block = panels_.block;
+  std::vector<float> columns(block * width);
+  float row[kLargestBlock];
   for (long k = 0; k < inputs(); k += block) {
-    for (int i = 0; i < block; i++) values[i] = weights[output * inputs() + k + i];
-    const Line line = quantize_block(values, block, bits(), codes);
-    write_block(output, k / block, codes, line.scale, line.offset);
+    for (long n = 0; n < std::min(width, outputs() - first); n++) {
+      weights.read((first + n) * inputs() + k, block, row);
+      for (long i = 0; i < block; i++) columns[i * width + n] = row[i];
+    }
+    if (!kernels().quantize(panels_, columns.data(), importance ? importance + k : nullptr,
+                            block_at(first, k / block))) {
+      throw std::domain_error("a weight is too large to quantise, or is not a number");
+    }
   }
 }
 
-void Matrix::fill(Numbers weights) {
+void Matrix::fill(Numbers weights, const float* importance) {
   require(is_affine() || weights.format == panels_.format, "the weights are not in the matrix's format");
-  for (long n = 0; n < outputs(); n++) is_affine() ? quantize_row(n, weights) : copy_row(n, weights);
+  if (is_affine()) {
+    for (long n = 0; n < outputs(); n += kernels().width) quantize_panel(n, weights, importance);
+  } else {
+    for (long n = 0; n < outputs(); n++) copy_row(n, weights);
+  }
 }
 
 void Matrix::fill_affine(Codes codes, int group, Numbers scales, Numbers offsets) {

@@ -13,7 +13,11 @@ struct Numbers {
   const void* data;
 
   float operator[](long index) const;
+  void read(long first, long count, float* to) const;
 };
+
+// Adds some rows to each column's sum of squares, and to its largest square.
+void survey(Numbers weights, long rows, long inputs, float* sums, float* peaks);
 
 // Row-major codes: a byte each or, if `paired`, two to a byte with the first in its low half.
 struct Codes {
@@ -27,7 +31,8 @@ class Matrix {
   Matrix(Arena&, Format, int block, long outputs, long inputs);
 
   // Each writes every output, on the calling thread. Several threads may each fill a slice.
-  void fill(Numbers weights);  // quantises them, if the format is quantised
+  // Quantises, if the format is quantised: with an `importance` per input by a search, else by rounding.
+  void fill(Numbers weights, const float* importance = nullptr);
   void fill_affine(Codes, int group, Numbers scales, Numbers offsets);
   void fill_mxfp4(Codes, const uint8_t* exponents);
 
@@ -49,7 +54,7 @@ class Matrix {
 
  private:
   void copy_row(long output, Numbers weights);
-  void quantize_row(long output, Numbers weights);
+  void quantize_panel(long first, Numbers weights, const float* importance);
   template <class T> T* cell(long output, long row) const;
   std::byte* block_at(long output, long index) const;
   template <class T> T* line_at(long output, long index) const;
