@@ -10,6 +10,8 @@ from support.vocabulary import CHATML, byte_level, sentencepiece
 from threaded_engine import ChatData, GenerationConfig, ImageData, RequestError, TextData
 from threaded_engine.config import limits
 from threaded_engine.text import windows
+from threaded_engine.text.grammars.schemas import Schema
+from threaded_engine.text.grammars.shapes import shapes
 from threaded_engine.text.tokenizer import Tokenizer
 
 
@@ -67,12 +69,13 @@ def test_text_and_images_are_counted_before_any_is_read():
 
 def test_a_schema_with_too_many_ways_is_refused():
     def choices(count):
-        return [tool("f", {"properties": {"a": {"anyOf": [{"const": str(n)} for n in range(count)]}}})]
+        return {"anyOf": [{"const": n} for n in range(count)]}
 
     own = model("gemma4")
-    assert own.call_grammar(choices(limits.ALTERNATIVES.most))
+    schema = Schema(choices(limits.ALTERNATIVES.most), "f")
+    assert len(shapes(schema, schema.root)) == limits.ALTERNATIVES.most
     with pytest.raises(RequestError, match="alternatives for one value"):
-        own.call_grammar(choices(limits.ALTERNATIVES.most + 1))
+        shapes(schema := Schema(choices(limits.ALTERNATIVES.most + 1), "f"), schema.root)
     with pytest.raises(RequestError, match="characters as a grammar"):
         own.call_grammar([tool(f"f{n}", {"title": "a" * 900_000}) for n in range(5)])
 

@@ -5,42 +5,49 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from ...contracts.request import ImageData
-from . import repairs as r
 from .messages import Message, PastCall
-from .repairs import Repair
+from .repairs import Repair, tool_use, turns
 
 # A chat is a letter for each message: System, User, Assistant, a Call, Double calls, teXt with a call,
 # a Tool's result, an Empty answer. In lower case it has an image too. After it, + looks for a tool's
 # definition, and - for that of one with nothing but a name.
 # The first remedy that mends all of a row's chats is taken. A row counts on those above it.
 _TRIALS: list[tuple[str, list[set[Repair]]]] = [
-    ("U", [{r.list_user}, {r.list_no_tools}, {r.give_older_variables}]),
-    ("UAU", [{r.list_assistant}, {r.give_empty_thoughts}]),
-    ("UU UAUU", [{r.merge_users}]),
-    ("UAAU", [{r.merge_assistants}]),
-    ("UEU", [{r.fill_empty_answers}]),
-    ("SU", [{r.list_system}, {r.system_in_first_turn}]),
-    ("SUA", [{r.system_in_last_question}]),
-    ("SSU", [{r.merge_systems}]),
-    ("AU SAU", [{r.begin_with_user}]),
-    ("S", [{r.have_a_user}]),
-    ("SUASU UASU SUAUS", [{r.later_systems_as_user}]),
-    ("U+ SU+", [{r.describe_tools}, {r.describe_tools, r.list_no_tools}]),
-    ("U-", [{r.complete_tools}]),
+    ("U", [{turns.list_user}, {tool_use.list_no_tools}, {tool_use.give_older_variables}]),
+    ("UAU", [{turns.list_assistant}, {turns.give_empty_thoughts}]),
+    ("UU UAUU", [{turns.merge_users}]),
+    ("UAAU", [{turns.merge_assistants}]),
+    ("UEU", [{turns.fill_empty_answers}]),
+    ("SU", [{turns.list_system}, {turns.system_in_first_turn}]),
+    ("SUA", [{turns.system_in_last_question}]),
+    ("SSU", [{turns.merge_systems}]),
+    ("AU SAU", [{turns.begin_with_user}]),
+    ("S", [{turns.have_a_user}]),
+    ("SUASU UASU SUAUS", [{turns.later_systems_as_user}]),
+    ("U+ SU+", [{tool_use.describe_tools}, {tool_use.describe_tools, tool_use.list_no_tools}]),
+    ("U-", [{tool_use.complete_tools}]),
     (
         "UCT UCTAU",
         [
-            *({repair} for repair in (r.shorten_ids, r.name_results, r.list_result, r.arguments_as_text)),
-            {r.calls_as_text},
-            {r.results_as_text},
-            {r.calls_as_text, r.results_as_text},
+            *(
+                {repair}
+                for repair in (
+                    tool_use.shorten_ids,
+                    tool_use.name_results,
+                    turns.list_result,
+                    tool_use.arguments_as_text,
+                )
+            ),
+            {tool_use.calls_as_text},
+            {tool_use.results_as_text},
+            {tool_use.calls_as_text, tool_use.results_as_text},
         ],
     ),
-    ("UCTU", [{r.answer_results}, {r.calls_as_text, r.results_as_text}]),
-    ("UDTT", [{r.one_call_a_turn}]),
-    ("UXT UXTAU", [{r.text_before_calls}, {r.text_a_turn_before_calls}]),
-    ("UT UATU", [{r.stray_results_as_text}]),
-    ("sU UaU UCt", [{r.images_in_user_turns}]),
+    ("UCTU", [{turns.answer_results}, {tool_use.calls_as_text, tool_use.results_as_text}]),
+    ("UDTT", [{tool_use.one_call_a_turn}]),
+    ("UXT UXTAU", [{tool_use.text_before_calls}, {tool_use.text_a_turn_before_calls}]),
+    ("UT UATU", [{tool_use.stray_results_as_text}]),
+    ("sU UaU UCt", [{turns.images_in_user_turns}]),
 ]
 _ROLES = {"S": "system", "U": "user", "T": "tool"}
 _PARTS_AS_TEXT = re.compile(r"""["']type\\?["']: ?\\?["'](text|image)""")

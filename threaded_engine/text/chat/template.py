@@ -12,7 +12,7 @@ from ..formats import DEFAULT, ChatFormat
 from . import jinja, needs, repairs
 from .conversation import Conversation
 from .messages import Message
-from .repairs import Repair
+from .repairs import Repair, tool_use, turns
 
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"}
 _REFUSALS = (
@@ -26,17 +26,17 @@ _REFUSALS = (
 )
 _KEY = re.compile(r"""(?:\.|\[["']|get\(["'])(\w+)""")
 
-_HISTORY_AS_TEXT = {repairs.calls_as_text, repairs.results_as_text}
+_HISTORY_AS_TEXT = {tool_use.calls_as_text, tool_use.results_as_text}
 _PLAIN_TURNS = _HISTORY_AS_TEXT | {
-    *(repairs.later_systems_as_user, repairs.merge_systems, repairs.begin_with_user),
-    *(repairs.merge_users, repairs.merge_assistants),
+    *(turns.later_systems_as_user, turns.merge_systems, turns.begin_with_user),
+    *(turns.merge_users, turns.merge_assistants),
 }
 # For what no trial foresaw, such as a schema that the template cannot print.
 _LAST_RESORTS: list[set[Repair]] = [
-    {repairs.describe_tools},
+    {tool_use.describe_tools},
     _PLAIN_TURNS,
-    _PLAIN_TURNS | {repairs.describe_tools, repairs.list_no_tools},
-    _PLAIN_TURNS | {repairs.describe_tools, repairs.system_in_first_turn},
+    _PLAIN_TURNS | {tool_use.describe_tools, tool_use.list_no_tools},
+    _PLAIN_TURNS | {tool_use.describe_tools, turns.system_in_first_turn},
 ]
 
 
@@ -55,7 +55,7 @@ class ChatTemplate:
         self.keys = frozenset(_KEY.findall(source))  # at least those that it reads from a message
         self._image_text = None if re.search(r"""["']image["']""", source) else image_placeholder
         # If calls in its own format could not be read, the model is taught the default one.
-        self._given: Set[Repair] = set() if chat_format else {repairs.describe_tools, *_HISTORY_AS_TEXT}
+        self._given: Set[Repair] = set() if chat_format else {tool_use.describe_tools, *_HISTORY_AS_TEXT}
         self._needs: dict[bool, Set[Repair]] = {}  # by whether there are tools
         try:
             self._compiled = jinja.compile_template(source)
