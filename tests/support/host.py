@@ -45,7 +45,7 @@ class Host:
         self.engine.reload(json.dumps({"model": str(model), **settings}))
         return self
 
-    def add(self, prompt, priority=0, **generation):
+    def add(self, prompt, priority=0, adapter=None, **generation):
         """`prompt` is text, token ids, one ...Data or a list of them. Greedy unless told otherwise."""
         if isinstance(prompt, str):
             prompt = TextData(prompt)
@@ -53,7 +53,13 @@ class Host:
             prompt = TokenData(prompt)
         request_id, config = f"r{next(self._numbers)}", GenerationConfig(**{"temperature": 0, **generation})
         self.engine.add_request(
-            Request(request_id, prompt if isinstance(prompt, list) else [prompt], config, priority)
+            Request(
+                request_id,
+                prompt if isinstance(prompt, list) else [prompt],
+                config,
+                priority,
+                adapter=adapter,
+            )
         )
         self.accepted.add(request_id)
         return request_id

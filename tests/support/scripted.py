@@ -8,6 +8,7 @@ import itertools
 import sys
 import threading
 import time
+import weakref
 import zlib
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from support import vocabulary
 from threaded_engine import ConfigError
 from threaded_engine.backend.loading import tool_parsers
 from threaded_engine.config.settings import Footprint, Machine
-from threaded_engine.contracts.backend import Checkpoint, Drawn, Traits
+from threaded_engine.contracts.backend import Adapter, Checkpoint, Drawn, Traits
 from threaded_engine.contracts.debug import call_debug_func
 
 WEIGHT_BYTES = 10**8
@@ -78,6 +79,13 @@ class ScriptedRunner:
         )
         self.traits = Traits(footprint(checkpoint.name), "ragged", reach, PAGE, looks_ahead=True)
         self.drawn, self.before = {}, {}
+        self.adapters = weakref.WeakSet()
+
+    def attach(self, adapter):
+        yield
+        if adapter.source == "misfit":
+            raise ConfigError("it was trained on another base")
+        self.adapters.add(adapter)
 
     def new_cache(self):
         self.caches[cache := next(self.ids)] = ScriptedState()
@@ -131,6 +139,7 @@ class ScriptedRunner:
         for row in rows:
             cache = self.caches[row.cache].tokens
             assert row.start == len(cache)
+            assert not row.prompt.adapter or row.prompt.adapter in self.adapters
             self.caches[row.cache].extend(row.tokens, row.tentative, self.traits.reach)
             contexts = [cache[: len(cache) - back] for back in reversed(range(row.wanted))]
             scores = [
@@ -141,7 +150,8 @@ class ScriptedRunner:
 
     def draw(self, row, context):
         if self.backend.script is None:
-            return next_token(self.checkpoint.name, context)
+            adapter = row.prompt.adapter
+            return next_token(self.checkpoint.name + (f"+{adapter.source}" if adapter else ""), context)
         tokenizer = self.checkpoint.tokenizer
         wanted = self.backend.script[len(context) - len(row.prompt.token_ids) :][:1] or [
             tokenizer.eos_token_id
@@ -183,6 +193,11 @@ class ScriptedBackend:
         return Checkpoint(
             model, Path(), vocabulary.VOCAB_SIZE, 8192, {}, ends, tokenizer, tokenizer.chat_template
         )
+
+    def fetch_adapter(self, source, checkpoint):
+        if source == "missing":
+            raise ConfigError("the folder does not exist")
+        return Adapter(source, f"{zlib.crc32(source.encode()):08x}", 1000)
 
     def estimate(self, checkpoint, quantization, *, draft=False):
         return footprint(checkpoint.name)

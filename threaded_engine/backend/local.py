@@ -7,11 +7,12 @@ from typing import Any
 import mlx.core as mx
 
 from ..config.settings import Footprint, Machine
-from ..contracts.backend import Checkpoint, ImageProcessor, Runner, Sliced, ToolFormat
+from ..contracts.backend import Adapter, Checkpoint, ImageProcessor, Runner, Sliced, ToolFormat
 from ..contracts.debug import call_debug_func
 from ..errors import ConfigError
 from ..kernels import extension
 from . import process_wide, streams, system
+from .adapters.reading import read_adapter
 from .execution.network import Network
 from .execution.probe import probe
 from .execution.runner import MlxRunner, assert_owner
@@ -49,6 +50,9 @@ class LocalBackend:
 
     def fetch(self, model: str, revision: str | None = None) -> Checkpoint:
         return checkpoints.fetch(model, revision)
+
+    def fetch_adapter(self, source: str, checkpoint: Checkpoint) -> Adapter:
+        return read_adapter(source, checkpoint)
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
         assert isinstance(checkpoint, MlxCheckpoint)

@@ -69,21 +69,6 @@ def _check_generation(value: Any) -> dict[str, Any]:
     return OBJECT.check(checked)
 
 
-def _check_models(value: Any) -> dict[str, dict[str, Any]]:
-    if not isinstance(value, Mapping):
-        raise rules.refuse('an object such as {"name": {"model": ...}}', value)
-    checked = {}
-    for name, values in value.items():
-        if not isinstance(name, str) or not name.strip():
-            raise InvalidValue(f"has the name {name!r}; a name is a string that is not blank")
-        try:
-            if values is not None:
-                checked[TEXT.check(name)] = _check_entry(values)
-        except InvalidValue as error:
-            raise InvalidValue(error.problem, name, *error.path) from None
-    return checked
-
-
 def _check_entry(value: Any) -> dict[str, Any]:
     values = rules.values_of(value) if isinstance(value, EngineConfig) else value
     if not isinstance(values, Mapping):
@@ -104,6 +89,11 @@ def _check_whole(values: Mapping[str, Any]) -> None:
         raise InvalidValue("'small_draft' needs a draft model in additional_models", "speculative_mode")
     if values["model"] in (values.get("models") or ()):
         raise InvalidValue("is the name of the default model; choose another", "models", values["model"])
+    models = values.get("models") or {}
+    for path, own in [((), values), *((("models", name), own) for name, own in models.items())]:
+        for name in own.get("adapters") or ():
+            if name == values["model"] or name in models:
+                raise InvalidValue("is the name of a model; choose another", *path, "adapters", name)
 
 
 def _only(default: int) -> Rule:
@@ -130,10 +120,14 @@ class EngineConfig:
     )
 
     models: dict[str, dict[str, Any]] | None = setting(
-        Rule(_check_models, {"type": "object", "additionalProperties": {"$ref": "#/$defs/entry"}}),
+        rules.by_name(Rule(_check_entry, {"$ref": "#/$defs/entry"}), '{"model": ...}'),
         "More models, by the name that requests use. Each inherits no key, and loads on demand.",
     )
     max_loaded_models: int | None = setting(integer(1), "How many models may be awake at once.")
+    adapters: dict[str, str] | None = setting(
+        rules.by_name(Rule(_check_model, TEXT.schema), '"folder or Hugging Face id"'),
+        "LoRAs of this model, by the name that requests use.",
+    )
 
     max_num_sequence: int | None = setting(integer(1), "How many choices run at once.")
     max_single_sequence_length: int | None = setting(integer(2), "The context: prompt and output, in tokens.")
@@ -314,6 +308,8 @@ def _keys_without_effect(config: EngineConfig) -> list[str]:
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """In the keys of one model."""
     values["model"] = _anchor(values["model"], folder)
+    if values.get("adapters"):
+        values["adapters"] = {name: _anchor(source, folder) for name, source in values["adapters"].items()}
     if values.get("additional_models"):
         values["additional_models"] = [
             _anchor(item, folder) if isinstance(item, str) else [_anchor(item[0], folder), item[1]]

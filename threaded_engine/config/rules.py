@@ -133,6 +133,26 @@ def list_of(rule: Rule) -> Rule:
     return Rule(check, {"type": "array", "items": rule.schema})
 
 
+def by_name(rule: Rule, example: str) -> Rule:
+    """An object whose keys are names of the user's choice."""
+
+    def check(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise refuse(f'an object such as {{"name": {example}}}', value)
+        checked = {}
+        for name, item in value.items():
+            if not isinstance(name, str) or not name.strip():
+                raise InvalidValue(f"has the name {name!r}; a name is a string that is not blank")
+            try:
+                if item is not None:
+                    checked[TEXT.check(name)] = rule.check(item)
+            except InvalidValue as error:
+                raise InvalidValue(error.problem, name, *error.path) from None
+        return checked
+
+    return Rule(check, {"type": "object", "additionalProperties": rule.schema})
+
+
 def setting(rule: Rule, doc: str, *, key: str | None = None, kw_only: bool = True) -> Any:
     """A dataclass field that is None until set. `key` is its JSON name, if that differs."""
     return dataclasses.field(default=None, kw_only=kw_only, metadata={"rule": rule, "doc": doc, "key": key})

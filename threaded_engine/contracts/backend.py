@@ -1,7 +1,7 @@
 """What the engine needs from a backend. Nothing here is a tensor, so tests can script all of it."""
 
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -50,9 +50,23 @@ class ImageSpan(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA, read whole: the requests that chose it do not depend on its files."""
+
+    source: str
+    key: str  # of its content, and the same in every process
+    nbytes: int  # with the copy that a loaded model makes
+
+    def changed(self) -> bool:
+        """Whether its files are no longer the ones that were read."""
+        return False
+
+
+@dataclass(frozen=True, eq=False)
 class TokenizedPrompt:
     token_ids: list[int]
     images: tuple[ImageSpan, ...] = ()
+    adapter: Adapter | None = None
 
 
 class Bias(NamedTuple):
@@ -142,6 +156,13 @@ class Runner(Protocol):
     traits: Traits
     vocab_size: int
 
+    @property
+    def adapters(self) -> Container[Adapter]:
+        """Those that a row's prompt may have. Each stays until nothing else refers to it."""
+
+    def attach(self, adapter: Adapter) -> Sliced[None]:
+        """Raises ConfigError if it does not fit the model."""
+
     def new_cache(self) -> CacheId: ...
 
     def fork(self, cache: CacheId, length: int) -> CacheId:
@@ -225,6 +246,8 @@ class Backend(Protocol):
     def machine(self) -> Machine: ...
 
     def fetch(self, model: str, revision: str | None = None) -> Checkpoint: ...
+
+    def fetch_adapter(self, source: str, checkpoint: Checkpoint) -> Adapter: ...
 
     def estimate(
         self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False

@@ -92,7 +92,8 @@ Data: TypeAlias = TextData | TokenData | ImageData | ChatData
 
 @dataclass(frozen=True)
 class Request:
-    """A lower `priority` is served first. `model` is a name in the config's `models`; None is the default."""
+    """A lower `priority` is served first. `model` is a name in the config's `models`; None is the default.
+    `adapter` is a name in that model's `adapters`."""
 
     request_id: str
     inputs: Sequence[Data]
@@ -100,6 +101,7 @@ class Request:
     priority: int = 0
     _: KW_ONLY
     model: str | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.request_id, str) or not self.request_id:
@@ -119,8 +121,9 @@ class Request:
             raise RequestError("generation_config must be a GenerationConfig or None")
         if not isinstance(self.priority, int) or isinstance(self.priority, bool):
             raise RequestError(f"priority must be an integer, not {self.priority!r}")
-        if not isinstance(self.model, str | None):
-            raise RequestError(f"model must be a name or None, not {type(self.model).__name__}")
+        for key, name in (("model", self.model), ("adapter", self.adapter)):
+            if not isinstance(name, str | None):
+                raise RequestError(f"{key} must be a name or None, not {type(name).__name__}")
         object.__setattr__(self, "inputs", list(self.inputs))
 
 

@@ -1,20 +1,23 @@
 """The part of a reload that needs no weights, and so runs off the owner thread."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from ..config.engine import EngineConfig, Entry, draft_model, entries, naming
 from ..config.settings import check_fits
-from ..contracts.backend import Backend, Checkpoint
+from ..contracts.backend import Adapter, Backend, Checkpoint
 from ..contracts.progress import download_progress
-from ..core.models.fetched import FetchedConfig, FetchedModel
+from ..core.models.fetched import FetchedConfig, FetchedModel, footprint_of
 from ..core.models.loads import Loads
 from ..core.models.status import Status
 from ..errors import ConfigError, EngineError, describe
 from ..text.frontend import Frontend
 
-Download: TypeAlias = Callable[[str, str | None], Checkpoint]
+# Around the fetch of what it names: progress is reported, and the reload can be withdrawn.
+Downloading: TypeAlias = Callable[[str], AbstractContextManager[None]]
 
 
 def fetch_config(
@@ -22,7 +25,8 @@ def fetch_config(
 ) -> FetchedConfig:
     """Fetches and checks only what is not in force already. `go_on` raises to stop a download."""
 
-    def download(entry: Entry, model: str, revision: str | None) -> Checkpoint:
+    @contextlib.contextmanager
+    def downloading(entry: Entry, model: str) -> Iterator[None]:
         def follow(done: int, total: int) -> None:
             go_on()
             report(done, total)
@@ -30,7 +34,7 @@ def fetch_config(
         go_on()
         with loads.following(entry, entry or str(config.model), model, "download") as report:
             download_progress.set(follow)
-            return backend.fetch(model, revision)
+            yield
 
     models = {}
     for entry, own in entries(config).items():
@@ -38,7 +42,7 @@ def fetch_config(
         serving = old.in_force.fetched if old and old.in_force and old.state != "failed" else None
         with naming(entry):
             try:
-                models[entry] = _fetch(backend, functools.partial(download, entry), own, serving)
+                models[entry] = _fetch(backend, functools.partial(downloading, entry), own, serving)
             except EngineError:
                 raise
             except BaseException as error:  # a model's files can make its libraries raise anything, or exit
@@ -47,7 +51,7 @@ def fetch_config(
 
 
 def _fetch(
-    backend: Backend, download: Download, config: EngineConfig, serving: FetchedModel | None
+    backend: Backend, downloading: Downloading, config: EngineConfig, serving: FetchedModel | None
 ) -> FetchedModel:
     def fetch(name: str, revision: str | None, known: Checkpoint | None) -> Checkpoint:
         # A model whose folder has been removed may be in memory still, and then takes new settings.
@@ -57,7 +61,8 @@ def _fetch(
             and not (known.changed() and known.folder.exists())
         ):
             return known
-        return download(name, revision)
+        with downloading(name):
+            return backend.fetch(name, revision)
 
     checkpoint = fetch(str(config.model), config.revision, serving.checkpoint if serving else None)
     estimate, draft = backend.estimate(checkpoint, config.quantization), None
@@ -66,9 +71,30 @@ def _fetch(
         if not (serving and serving.draft is draft and serving.checkpoint is checkpoint):
             _check_vocabularies(checkpoint, draft)
         estimate += backend.estimate(draft, None, draft=True)
+    known = serving.adapters if serving else {}
+    adapters = _fetch_adapters(backend, downloading, config.adapters or {}, checkpoint, known)
+    estimate += footprint_of(adapters)
     check_fits(config, backend.machine(), estimate, checkpoint.context_length)
-    frontend = Frontend(backend, checkpoint, config, serving.frontend if serving else None)
+    frontend = Frontend(backend, checkpoint, config, adapters, serving.frontend if serving else None)
     return FetchedModel(config, frontend, draft, estimate)
+
+
+def _fetch_adapters(
+    backend: Backend,
+    downloading: Downloading,
+    sources: Mapping[str, str],
+    checkpoint: Checkpoint,
+    known: Mapping[str, Adapter],
+) -> dict[str, Adapter]:
+    read = {adapter.source: adapter for adapter in known.values() if not adapter.changed()}
+    for name, source in sources.items():
+        if source not in read:
+            try:
+                with downloading(source):
+                    read[source] = backend.fetch_adapter(source, checkpoint)
+            except (ConfigError, OSError) as error:
+                raise ConfigError(f"cannot use the adapter {name!r} ({source}): {describe(error)}") from None
+    return {name: read[source] for name, source in sources.items()}
 
 
 def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig, model_defaults, overlay
 from ..config.settings import Settings
-from ..contracts.backend import Backend, Bias, Checkpoint, ImageProcessor, Sampling, TokenizedPrompt
+from ..contracts.backend import Adapter, Backend, Bias, Checkpoint, ImageProcessor, Sampling, TokenizedPrompt
 from ..contracts.request import Request
 from ..errors import ConfigError, RequestError
 from .constraint import CompiledConstraints
@@ -46,9 +46,14 @@ class Frontend:
     """Thread-safe. It reuses what it can of the `previous` one, so a settings reload is instant."""
 
     def __init__(
-        self, backend: Backend, checkpoint: Checkpoint, config: EngineConfig, previous: "Frontend | None"
+        self,
+        backend: Backend,
+        checkpoint: Checkpoint,
+        config: EngineConfig,
+        adapters: Mapping[str, Adapter],
+        previous: "Frontend | None",
     ) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self.adapters = checkpoint, adapters
         self._config = config
         kept = previous if previous and previous.checkpoint is checkpoint else None
         self._tokenizer: Tokenizer = kept._tokenizer if kept else Tokenizer(checkpoint.tokenizer)
@@ -96,6 +101,7 @@ class Frontend:
         )
 
     def tokenize(self, request: Request) -> list[int]:
+        self._adapter(request.adapter)
         return self._prompts.build(request.inputs, None)[0].token_ids
 
     def prepare(self, request: Request, settings: Settings) -> Prepared:
@@ -103,6 +109,7 @@ class Frontend:
         asked = request.generation_config or GenerationConfig()
         generation: Any = overlay(self.defaults, asked)  # no field that is read below is None
         self._check_token_ids(generation)
+        adapter = self._adapter(request.adapter)
         prompt, form = self._prompts.build(request.inputs, settings.max_single_sequence_length)
         if not prompt.token_ids:
             raise RequestError("the prompt is empty")
@@ -119,7 +126,7 @@ class Frontend:
             model=self.checkpoint.name,
             priority=request.priority,
             arrived=arrived,
-            prompt=prompt,
+            prompt=dataclasses.replace(prompt, adapter=adapter),
             turn_ends=[
                 at for at, token in enumerate(prompt.token_ids, 1) if token in self.checkpoint.eos_token_ids
             ],
@@ -134,6 +141,16 @@ class Frontend:
             reply_format=form,
             constraints=self._constraints(generation, form),
         )
+
+    def _adapter(self, name: str | None) -> Adapter | None:
+        if name is not None and name not in self.adapters:
+            known = ", ".join(map(repr, self.adapters))
+            raise RequestError(
+                f"{self.checkpoint.name} has no adapter named {name[:200]!r}; "
+                + (f"its adapters are {known}" if known else "its config has no adapters"),
+                code="model_not_found",
+            )
+        return None if name is None else self.adapters[name]
 
     def _check_token_ids(self, generation: GenerationConfig) -> None:
         for name, ids in (

@@ -9,7 +9,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ...contracts.backend import CacheId, Checkpoint, ImageSpan, Results, Row, Runner, Sliced, TokenizedPrompt
+from ...contracts.backend import (
+    Adapter,
+    CacheId,
+    Checkpoint,
+    ImageSpan,
+    Results,
+    Row,
+    Runner,
+    Sliced,
+    TokenizedPrompt,
+)
 from ...errors import EngineError
 from ..execution.runner import MlxRunner
 from .link import RankLost
@@ -102,6 +112,7 @@ class _LeadingRunner:
         self.traits = dataclasses.replace(shard.traits, looks_ahead=False)  # an order carries its tokens
         self.vocab_size, self.forget_images = shard.vocab_size, shard.forget_images
         self.earliest, self.blocks = shard.earliest, shard.blocks
+        self.adapters: tuple[Adapter, ...] = ()
 
     def _everywhere(self, method: str, *arguments: int) -> Any:
         result = getattr(self._shard, method)(*arguments)
@@ -122,6 +133,9 @@ class _LeadingRunner:
 
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         raise AssertionError("a vision model is refused before it is split")
+
+    def attach(self, adapter: Adapter) -> Sliced[None]:
+        raise AssertionError("an adapter is refused when it is fetched")
 
     def take_back(self, cache: CacheId) -> None:
         raise AssertionError("no step is launched ahead")

@@ -9,9 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ...config.settings import Footprint, Machine
-from ...contracts.backend import Checkpoint, Sliced
+from ...contracts.backend import Adapter, Checkpoint, Sliced
 from ...contracts.debug import call_debug_func
-from ...errors import EngineError, describe
+from ...errors import ConfigError, EngineError, describe
+from ..adapters.formats import MERGE_IT
 from ..execution.network import Network
 from ..execution.runner import MlxRunner
 from ..loading.checkpoints import MlxCheckpoint
@@ -44,6 +45,9 @@ class Rank(LocalBackend):
         whole, sharers = super().machine(), self._sharers
         cores = max(1, whole.cores // sharers)
         return Machine(whole.memory_bytes // sharers, cores, whole.gpu, len(self._hosts))
+
+    def fetch_adapter(self, source: str, checkpoint: Checkpoint) -> Adapter:
+        raise ConfigError(f"a model that is split over ranks takes no adapters; {MERGE_IT}")
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
         whole = super().estimate(checkpoint, quantization)

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..state.batch_views import Batch, Part
-from ..state.slots import Piece, State, token_ids
+from ..state.slots import Piece, State, adapters_of, token_ids
 from ..state.stacks import arrange
 from ..state.stock import StockState
 from ..vision import encoder
@@ -112,7 +112,8 @@ class GeneralForward:
             stack.begin(ahead=pieces[0].row.ahead)
         # A stack alone needs no views, so the model may do what it likes with its keys.
         batch = None if first.stack and len(parts) == 1 else Batch(parts)
-        logits = network(token_ids(pieces)[:, None], batch.views if batch else first.layers, **inputs)
+        with adapters_of(pieces).applied():
+            logits = network(token_ids(pieces)[:, None], batch.views if batch else first.layers, **inputs)
         if batch:
             batch.finish()
             self.windowed |= batch.windowed
@@ -122,10 +123,11 @@ class GeneralForward:
 
     def _run_alone(self, piece: Piece) -> mx.array:
         network = self._network
-        inputs = encoder.image_inputs(network, piece) if piece.has_image else {}
-        if network.has_rope_index:
-            inputs["position_ids"] = mx.array(encoder.rope_positions(network, piece))[:, None]
-        return network(mx.array([piece.tokens]), piece.slot.cache.layers, **inputs)[0]
+        with adapters_of([piece]).applied():
+            inputs = encoder.image_inputs(network, piece) if piece.has_image else {}
+            if network.has_rope_index:
+                inputs["position_ids"] = mx.array(encoder.rope_positions(network, piece))[:, None]
+            return network(mx.array([piece.tokens]), piece.slot.cache.layers, **inputs)[0]
 
 
 def _decodes(piece: Piece) -> bool:

@@ -13,7 +13,8 @@ from ...config.settings import Footprint
 from ...contracts.backend import Sliced, Traits
 from ...kernels import extension
 from ...kernels.fusion import FusedModel, Unfusable, family, fuse, is_known
-from ..state.slots import Piece
+from ..adapters.applying import Choice
+from ..state.slots import Piece, adapters_of
 from ..vision import encoder
 from .network import Network
 from .trial import Trial, feed
@@ -27,7 +28,7 @@ _ROUNDING = 2.0**-10  # of a key in 16 bits; coarser roundings on the way enlarg
 class FusedForward:
     """Every token of the step in one native operation, on paged 16-bit KV."""
 
-    def __init__(self, network: Network, model: FusedModel, embed: Callable[[mx.array], mx.array]) -> None:
+    def __init__(self, network: Network, model: FusedModel, embed: Callable[..., mx.array]) -> None:
         self._network, self._model, self._embed = network, model, embed
 
     def new_cache(self) -> Any:
@@ -43,12 +44,20 @@ class FusedForward:
         return Traits(footprint, "fused", reach, page, self._network.whole_images)
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
-        ids, embeddings, places = self._inputs(pieces)
+        adapters = adapters_of(pieces)
+        ids, embeddings, places = self._inputs(pieces, adapters)
         counts = [(piece.end - piece.start, piece.wanted, piece.row.tentative) for piece in pieces]
-        hidden = self._model.hidden(ids, embeddings, [piece.slot.cache for piece in pieces], counts, **places)
-        return self._model.logits(hidden) if any(piece.wanted for piece in pieces) else None, hidden
+        states = [piece.slot.cache for piece in pieces]
+        with (adapters if self._model.calls_modules else Choice([])).applied():
+            hidden = self._model.hidden(ids, embeddings, states, counts, adapters=adapters.products, **places)
+        if not any(wanted := [piece.wanted for piece in pieces]):
+            return None, hidden
+        heads = Choice.of_runs([piece.slot.adapter for piece in pieces], wanted)
+        return self._model.logits(hidden, heads.products), hidden
 
-    def _inputs(self, pieces: Sequence[Piece]) -> tuple[mx.array, mx.array, dict[str, list[int]]]:
+    def _inputs(
+        self, pieces: Sequence[Piece], adapters: Choice
+    ) -> tuple[mx.array, mx.array, dict[str, list[int]]]:
         ids, places = mx.array([token for piece in pieces for token in piece.tokens]), {}
         if self._network.has_rope_index and any(piece.row.prompt.images for piece in pieces):
             positions = np.concatenate(
@@ -56,8 +65,10 @@ class FusedForward:
             )
             places["rope_positions"] = positions.T.ravel().tolist()
         if not any(piece.has_image for piece in pieces):
-            return ids, self._embed(ids), places
-        embeddings = mx.concatenate([encoder.splice(p, self._embed(mx.array(p.tokens))) for p in pieces])
+            return ids, self._embed(ids, adapters.lookups), places
+        embeddings = mx.concatenate(
+            [encoder.splice(p, self._embed(mx.array(p.tokens), adapters_of([p]).lookups)) for p in pieces]
+        )
         image_ends = np.concatenate([_image_ends(piece) for piece in pieces])
         if self._network.whole_images:
             places["horizons"] = image_ends.tolist()
@@ -106,7 +117,7 @@ def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Slice
     # rounding does, and a model is asked how much that is. A median is deaf to a tie among experts.
     if is_known(network.language_model):
         shaken = yield from _answers(
-            FusedForward(network, model, lambda ids: _shake(model.embed(ids))), trial
+            FusedForward(network, model, lambda ids, _: _shake(model.embed(ids))), trial
         )
         if np.median(errors) <= 3 * _distances(shaken, found).max():
             return fused

@@ -2,12 +2,14 @@
 
 import itertools
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from ...contracts.backend import (
+    Adapter,
     Block,
     CacheId,
     Drawn,
@@ -18,6 +20,9 @@ from ...contracts.backend import (
     TokenizedPrompt,
     Traits,
 )
+from ..adapters.applying import Attached
+from ..adapters.attaching import attach
+from ..adapters.reading import Lora
 from ..state.slots import Piece, Slot
 from ..streams import clear_cache
 from ..vision.encoder import ImageEncoder
@@ -45,6 +50,7 @@ class MlxRunner:
         self._network, self._forward = network, forward
         self._encoder = ImageEncoder(network)
         self._slots: dict[CacheId, Slot] = {}
+        self.adapters = weakref.WeakKeyDictionary[Adapter, Attached]()
         self._ids = itertools.count()
         self._owner = threading.current_thread()
 
@@ -56,6 +62,17 @@ class MlxRunner:
     def _slot(self, cache: CacheId) -> Slot:
         assert_owner(self._owner)
         return self._slots[cache]
+
+    def attach(self, adapter: Adapter) -> Sliced[None]:
+        assert_owner(self._owner)
+        assert isinstance(adapter, Lora)
+        if adapter not in self.adapters:
+            self.adapters[adapter] = yield from attach(adapter, self._network, self._forward)
+
+    def _slot_for(self, cache: CacheId, prompt: TokenizedPrompt) -> Slot:
+        slot = self._slot(cache)
+        slot.adapter = self.adapters[prompt.adapter] if prompt.adapter else None
+        return slot
 
     def new_cache(self) -> CacheId:
         return self._keep(Slot(self._forward.new_cache()))
@@ -80,8 +97,9 @@ class MlxRunner:
         return self._slot(cache).cache.blocks()
 
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
-        slot, known = self._slot(cache), self._encoder.cache.get(span.image.key)
-        slot.images[span.start] = known or (yield from self._encoder.encode(prompt, span))
+        slot = self._slot_for(cache, prompt)
+        known = self._encoder.cache.get(self._encoder.key(span, slot.adapter))
+        slot.images[span.start] = known or (yield from self._encoder.encode(prompt, span, slot.adapter))
         return known is None
 
     def forget_images(self) -> None:
@@ -118,7 +136,7 @@ class MlxRunner:
         return reading.results()
 
     def _pieces(self, rows: Sequence[Row]) -> list[Piece]:
-        return [Piece.whole(self._slot(row.cache), row) for row in rows]
+        return [Piece.whole(self._slot_for(row.cache, row.prompt), row) for row in rows]
 
     def _build(self, pieces: list[Piece]) -> tuple[mx.array | None, Any]:
         """The logits, if any row wants them, and the rest of the work. Neither is done yet."""
@@ -137,6 +155,7 @@ class MlxRunner:
     def close(self) -> None:
         assert_owner(self._owner)
         self._slots.clear()
+        self.adapters.clear()
         self._encoder.cache.clear()
         self._network.close()
         vars(self._forward).clear()

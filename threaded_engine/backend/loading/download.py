@@ -3,7 +3,7 @@
 import contextlib
 import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -35,11 +35,29 @@ def locate(model: str, revision: str | None, vet: Callable[[Path], object]) -> P
         return path.absolute()
     if not colon and is_gguf(model):
         raise ConfigError(f"the model file {model} does not exist; for one on Hugging Face, write REPO:QUANT")
-    if repo.startswith((".", "/", "~")) or repo.count("/") > 1 or "\\" in model:
+    if _is_path(repo):
         raise ConfigError(f"the model folder {model} does not exist")
     if colon:
         return _cached_gguf(repo, wanted, revision) or _download_gguf(repo, wanted, revision)
     return _cached(model, revision) or _download(model, revision, vet)
+
+
+def locate_adapter(source: str, config: str, weights: Sequence[str]) -> Path:
+    """A whole adapter has `config` and one of `weights`."""
+    if os.path.isdir(path := os.path.expanduser(source)):
+        return Path(path).absolute()
+    if os.path.exists(path):
+        raise ConfigError(f"it is a file; give the folder that holds {config}")
+    if _is_path(source):
+        raise ConfigError("the folder does not exist")
+    cached = _snapshot(source, None)
+    if (cached / config).exists() and any((cached / name).exists() for name in weights):
+        return cached
+    return _fetch_files(source, None, [config, *weights])
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name
 
 
 def _snapshot(repo: str, revision: str | None) -> Path:

@@ -60,7 +60,7 @@ class Safetensors:
         self.nbytes = sum(path.stat().st_size for path in paths)
         self.shapes: dict[str, list[int]] = {}
         self._homes: dict[str, Path] = {}
-        self._headers = {path: _read_header(path) for path in paths}
+        self._headers = {path: read_header(path) for path in paths}
         for path in paths:
             for name, entry in self._headers[path].items():
                 listed_in = folder / index.get(name, "")
@@ -90,7 +90,7 @@ class Safetensors:
         return Table(Coding(entry["dtype"]), lambda: read)
 
 
-def _read_header(path: Path) -> dict[str, dict[str, Any]]:
+def read_header(path: Path) -> dict[str, dict[str, Any]]:
     """The library checks the header, but does not tell where a weight lies."""
     from safetensors import SafetensorError, safe_open
 

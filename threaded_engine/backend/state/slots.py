@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...contracts.backend import Row
+from ..adapters.applying import Attached, Choice
 
 
 class EncodedImage(NamedTuple):
@@ -47,6 +48,7 @@ class Slot:
     images: dict[int, EncodedImage] = field(default_factory=dict)  # by start, until they are passed
     positions: NDArray[np.int32] | None = None  # of the prompt, if rope has three axes
     drawn: tuple[mx.array, int] | None = None  # the tokens that its last step drew, and its place there
+    adapter: Attached | None = None
 
     @property
     def length(self) -> int:
@@ -73,6 +75,13 @@ class Piece(NamedTuple):
     @property
     def has_image(self) -> bool:
         return any(span.start < self.end and self.start < span.end for span in self.row.prompt.images)
+
+
+def adapters_of(pieces: Sequence[Piece]) -> Choice:
+    """With a row for each token."""
+    return Choice.of_runs(
+        [piece.slot.adapter for piece in pieces], [piece.end - piece.start for piece in pieces]
+    )
 
 
 def token_ids(pieces: Sequence[Piece]) -> mx.array:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...contracts.backend import ImageSpan, ProcessedImage, Sliced, TokenizedPrompt
 from ...errors import EngineError
 from ...kernels import slicing
+from ..adapters.applying import Attached, Choice
 from ..execution.network import Network
 from ..state.slots import EncodedImage, Piece
 
@@ -28,20 +29,28 @@ class ImageEncoder:
         self._network = network
         self.cache: LRUCache[str, EncodedImage] = LRUCache(_CACHE_BYTES, lambda image: image.nbytes)
 
-    def encode(self, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[EncodedImage]:
+    @staticmethod
+    def key(span: ImageSpan, adapter: Attached | None) -> str:
+        return span.image.key + (adapter.image_key if adapter else "")
+
+    def encode(
+        self, prompt: TokenizedPrompt, span: ImageSpan, adapter: Attached | None
+    ) -> Sliced[EncodedImage]:
         parts = []
         for ids, arrays in _tiles(prompt, span, (yield from _inputs_of(span.image))):
-            parts.append((yield from self._encode(ids, arrays)))
+            parts.append((yield from self._encode(ids, arrays, Choice([adapter]))))
         deep = [mx.concatenate(list(layer)) for layer in zip(*(part.deep for part in parts), strict=True)]
         encoded = EncodedImage(mx.concatenate([part.embeddings for part in parts]), deep)
         mx.eval(encoded)
         if encoded.nbytes <= _CACHE_BYTES:
-            self.cache[span.image.key] = encoded
+            self.cache[self.key(span, adapter)] = encoded
         return encoded
 
-    def _encode(self, ids: NDArray[np.int64], arrays: Mapping[str, Any]) -> Sliced[EncodedImage]:
+    def _encode(
+        self, ids: NDArray[np.int64], arrays: Mapping[str, Any], choice: Choice
+    ) -> Sliced[EncodedImage]:
         inputs = {name: _to_mlx(value) for name, value in arrays.items()}
-        with self._network.routed(), slicing.recording() as milestones:
+        with self._network.routed(), choice.applied(), slicing.recording() as milestones:
             embed = self._network.model.get_input_embeddings
             features = embed(mx.array(ids[None], mx.int32), inputs.pop("pixel_values"), **inputs)
         given = {name for name, value in vars(features).items() if value is not None}

@@ -109,7 +109,7 @@ class Core:
                     models[entry] = new = self._new_model(entry, fetched.models[entry])
                     if new.must_load:
                         yield from self._make_way(new, leaving, displaced, budget)
-                        yield from new.load()
+                        yield from new.load(new.fetched.adapters)
             for entry, model in reversed(kept.items()):
                 with naming(entry):
                     yield from self._stage(model, fetched.models[entry], budget)
@@ -167,7 +167,7 @@ class Core:
         if not model.stage_asleep(fetched):
             if model.lacks_weights_for(fetched):
                 yield from self._await_room(model, fetched.estimate.weight_bytes, budget)
-            yield from model.stage_loaded(fetched)
+            yield from model.stage_loaded(fetched, fetched.adapters)
 
     def _await_room(self, model: ServedModel, size: int, budget: Budget) -> Sliced[None]:
         others = [other for other in self._models if other is not model]
@@ -181,7 +181,7 @@ class Core:
         for model in displaced:
             try:
                 yield from self._await_room(model, model.wanted_bytes, self._budget)
-                yield from model.load()
+                yield from model.load({})
             except ConfigError as error:
                 model.load_error, closed[model] = str(error), "failed"
         self._closed = closed

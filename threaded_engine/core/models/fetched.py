@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 from ...config.engine import EngineConfig, Entry
 from ...config.settings import Footprint
-from ...contracts.backend import Checkpoint
+from ...contracts.backend import Adapter, Checkpoint
 from ...text.frontend import Frontend
+
+
+def footprint_of(adapters: Mapping[str, Adapter]) -> Footprint:
+    return Footprint(sum(adapter.nbytes for adapter in set(adapters.values())), 0)
 
 
 @dataclass(frozen=True)
@@ -14,11 +18,15 @@ class FetchedModel:
     config: EngineConfig  # of an engine with this model alone
     frontend: Frontend
     draft: Checkpoint | None
-    estimate: Footprint  # of the model and its draft
+    estimate: Footprint  # of the model, its draft and its adapters
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self.frontend.checkpoint
+
+    @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        return self.frontend.adapters
 
     @property
     def may_sleep(self) -> bool:

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import logging
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...config.engine import Entry
 from ...config.settings import Footprint, Settings, infer_settings
-from ...contracts.backend import Backend, Checkpoint, Runner, Sliced, Traits
+from ...contracts.backend import Adapter, Backend, Checkpoint, Runner, Sliced, Traits
 from ...errors import ConfigError, describe
-from .fetched import FetchedModel
+from .fetched import FetchedModel, footprint_of
 from .loads import Loads, reporting
 
 logger = logging.getLogger("threaded_engine")
@@ -73,8 +74,10 @@ class Loader:
         version = self._infer(dataclasses.replace(fetched, config=unlimited), None)
         return dataclasses.replace(version, fetched=fetched), False
 
-    def load(self, fetched: FetchedModel, kept: Runners) -> Sliced[tuple[Version, Runners]]:
-        """Loads what `kept` lacks, or raises ConfigError with nothing more loaded."""
+    def load(
+        self, fetched: FetchedModel, kept: Runners, adapters: Mapping[str, Adapter]
+    ) -> Sliced[tuple[Version, Runners]]:
+        """Loads what `kept` lacks and attaches `adapters`, or raises ConfigError with nothing more loaded."""
         main, draft = kept.main, kept.draft
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._backend.release_memory)
@@ -84,6 +87,8 @@ class Loader:
             if fetched.draft and not draft:
                 draft = yield from self._load(fetched, fetched.draft, draft=True)
                 on_failure.callback(draft.close)
+            for name, adapter in adapters.items():
+                yield from attach(main, adapter, f"{name!r} ({adapter.source})")
             runners = Runners(main, draft)
             version = self._infer(fetched, [runner.traits for runner in runners.loaded])
             on_failure.pop_all()
@@ -115,5 +120,15 @@ class Loader:
         return Version(fetched, settings, measured)
 
 
+def attach(runner: Runner, adapter: Adapter, name: str) -> Sliced[None]:
+    try:
+        yield from runner.attach(adapter)
+    except Exception as error:  # the model's own code runs with it
+        logger.debug("attaching %s failed", name, exc_info=True)
+        raise ConfigError(f"cannot use the adapter {name}: {describe(error)}") from None
+
+
 def _footprint(fetched: FetchedModel, measured: list[Traits] | None) -> Footprint:
-    return sum((traits.footprint for traits in measured), Footprint(0, 0)) if measured else fetched.estimate
+    if not measured:
+        return fetched.estimate
+    return sum((traits.footprint for traits in measured), footprint_of(fetched.adapters))

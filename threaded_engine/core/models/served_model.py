@@ -4,11 +4,12 @@ import itertools
 import logging
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from ...config.engine import Entry
 from ...config.settings import Settings
-from ...contracts.backend import Backend, Sliced
+from ...contracts.backend import Adapter, Backend, Runner, Sliced
 from ...contracts.output import FinishReason
 from ...errors import ConfigError
 from ..batcher import Batcher
@@ -17,7 +18,7 @@ from ..scheduling.sequence import OpenRequest
 from ..speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from .fetched import FetchedModel
 from .loads import Loads
-from .runners import Loader, Runners, Version
+from .runners import Loader, Runners, Version, attach
 
 logger = logging.getLogger("threaded_engine")
 
@@ -41,6 +42,7 @@ class ServedModel:
         self._staged: tuple[Version, Runners] | None = None
         self._loading: FetchedModel | None = None  # for a request or for a reload
         self._waking: Sliced[None] | None = None  # a load for a request
+        self._attaching: Sliced[None] | None = None  # an adapter, for the sleepers that chose it
         self._ceded_bytes = 0  # of its KV budget, to other models
 
     @property
@@ -60,7 +62,7 @@ class ServedModel:
     @property
     def working(self) -> bool:
         """Whether it has begun work that `advance` goes on with."""
-        return bool(self._waking or (self.batcher and self.batcher.requests))
+        return bool(self._waking or self._attaching or (self.batcher and self.batcher.requests))
 
     @property
     def waking(self) -> bool:
@@ -75,10 +77,24 @@ class ServedModel:
         self.sleepers[request.prepared.request_id] = request
 
     def admit(self) -> None:
-        if self.batcher and self.sleepers:
-            sleepers, self.sleepers = self.sleepers, {}
-            for request in sleepers.values():
-                self.batcher.add(request)
+        if not self.batcher:
+            return
+        for request_id, request in list(self.sleepers.items()):
+            adapter = request.prepared.prompt.adapter
+            if not adapter or adapter in self.batcher.runner.adapters:
+                self.batcher.add(self.sleepers.pop(request_id))
+            elif not self._attaching:
+                self._attaching = self._attach(self.batcher.runner, adapter)
+
+    def _attach(self, runner: Runner, adapter: Adapter) -> Sliced[None]:
+        """A model that woke for a request has no adapter yet, so one that does not fit fails no other."""
+        try:
+            yield from attach(runner, adapter, adapter.source)
+        except ConfigError as error:
+            for request_id, request in list(self.sleepers.items()):
+                if request.prepared.prompt.adapter is adapter:
+                    self.end(request_id, "error", str(error))
+        self._attaching = None
 
     def end(self, request_id: str, reason: FinishReason, error: str | None = None) -> None:
         if request := self.sleepers.pop(request_id, None):
@@ -93,9 +109,11 @@ class ServedModel:
     def advance(self) -> None:
         """One step, or one slice of waking."""
         if self.batcher:
+            if self._attaching:
+                next(self._attaching, None)
             self.batcher.step()
         else:
-            self._waking = self._waking or self.load()
+            self._waking = self._waking or self.load({})
             try:
                 next(self._waking)
             except StopIteration:
@@ -108,9 +126,9 @@ class ServedModel:
 
     # Configs
 
-    def load(self) -> Sliced[None]:
+    def load(self, adapters: Mapping[str, Adapter]) -> Sliced[None]:
         """Under its own config. Raises ConfigError with nothing loaded."""
-        yield from self.stage_loaded(self.fetched)
+        yield from self.stage_loaded(self.fetched, adapters)
         self.commit()
         self.admit()
 
@@ -128,12 +146,12 @@ class ServedModel:
     def lacks_weights_for(self, fetched: FetchedModel) -> bool:
         return not self.batcher or fetched.draft not in (None, self.fetched.draft)
 
-    def stage_loaded(self, fetched: FetchedModel) -> Sliced[None]:
+    def stage_loaded(self, fetched: FetchedModel, adapters: Mapping[str, Adapter]) -> Sliced[None]:
         same_draft = fetched.draft is self.fetched.draft
         self._loading = fetched
         try:
             kept = self._runners if same_draft else Runners(self._runners.main)
-            self._staged = yield from self._loader.load(fetched, kept)
+            self._staged = yield from self._loader.load(fetched, kept, adapters)
         finally:
             self._loading = None
 
@@ -244,10 +262,10 @@ class ServedModel:
 
     def free(self) -> None:
         """Drop the weights. The batcher's requests must have ended. What is staged stays so, asleep."""
-        if self._waking:
-            self._waking.close()
+        for slices in filter(None, (self._waking, self._attaching)):
+            slices.close()
         runners, self._runners = self._runners, Runners()
-        self.batcher = self._waking = self._drafter = None
+        self.batcher = self._waking = self._attaching = self._drafter = None
         if self._staged:
             self._staged[1].close(but=runners)
             self._staged = self._staged[0], Runners()

@@ -30,10 +30,13 @@ class OpenRequest:
 
     @cached_property
     def keys(self) -> Keys:
-        """The prompt for the prefix cache: an image's positions are named by its content."""
+        """The prompt for the prefix cache: an image's positions are named by its content, and the first
+        position also by the adapter's."""
         keys = np.array(self.prepared.prompt.token_ids, np.int64)
         for start, end, image in self.prepared.prompt.images:
             keys[start:end] = -1 - int(image.key[:15], 16)
+        if adapter := self.prepared.prompt.adapter:
+            keys[0] ^= int(adapter.key[:15], 16)
         return keys
 
     @property

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from ...config.settings import Footprint
@@ -82,6 +82,12 @@ class _Shadow:
     fallback: CacheId | None = None  # a fork from before the guesses, if they might not be dropped
 
 
+def _row(sequence: Sequence, cache: CacheId, start: int, tokens: list[int], draws: int) -> Row:
+    """An adapter belongs to the target model."""
+    row = sequence.row(cache, start, tokens, draws)
+    return replace(row, prompt=replace(row.prompt, adapter=None)) if row.prompt.adapter else row
+
+
 class ModelDrafter:
     """A small model. It draws with the request's own random numbers, so it agrees with the target
     about as often when sampling as when greedy. It reads a sequence only once asked to draft."""
@@ -119,8 +125,8 @@ class ModelDrafter:
                 continue
             allowance -= len(tokens)
             start, shadow.confirmed = shadow.confirmed, shadow.confirmed + len(tokens)
-            rows[sequence] = sequence.row(
-                shadow.cache, start, tokens, int(shadow.confirmed == sequence.length)
+            rows[sequence] = _row(
+                sequence, shadow.cache, start, tokens, int(shadow.confirmed == sequence.length)
             )
         while rows:
             began = time.perf_counter()
@@ -143,7 +149,7 @@ class ModelDrafter:
         if not shadow.guesses and shadow.confirmed + most > self._runner.traits.reach:
             shadow.fallback = self._runner.fork(shadow.cache, shadow.confirmed)
         shadow.guesses.append(token)
-        return sequence.row(shadow.cache, shadow.confirmed + len(shadow.guesses) - 1, [token], 1)
+        return _row(sequence, shadow.cache, shadow.confirmed + len(shadow.guesses) - 1, [token], 1)
 
     def _synchronise(self, sequence: Sequence) -> _Shadow:
         if sequence not in self._shadows:

@@ -30,6 +30,7 @@ class FusedModel:
         require(type(self._embedding) is PackedEmbedding, "the kernels cannot read its embedding")
         self._head = matrix(model.lm_head) if "lm_head" in model else self._embedding.matrix
         self._description = description
+        self.calls_modules = description.side_inputs is not None  # in `hidden`
         self.decoder = extension().Decoder(description.residuals, norm(description.final_norm))
         description.residuals = []  # the decoder has them
 

@@ -1,0 +1,78 @@
+"""Random LoRAs for tiny models, each with a model into which it is merged."""
+
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+
+from threaded_engine.backend.loading.libraries import mlx_lm_utils
+
+PROJECTIONS = r".*\.layers\.\d+\..*proj\w*"
+
+
+class Made(NamedTuple):
+    adapter: Path
+    merged: Path
+
+
+def _save(folder, base, config, file, halves, weights):
+    made = Made(folder / "adapter", shutil.copytree(base, folder / "merged"))
+    made.adapter.mkdir()
+    (made.adapter / "adapter_config.json").write_text(json.dumps(config))
+    mx.save_safetensors(str(made.adapter / file), halves)
+    mx.save_safetensors(str(made.merged / "model.safetensors"), weights, {"format": "mlx"})
+    return made
+
+
+def peft(folder, base, modules=PROJECTIONS, *, seed=0, rename=lambda module: module, **settings):
+    """`rename` gives transformers' name of a module. A pattern here is a module's last word."""
+    mx.random.seed(seed)
+    config = {
+        "peft_type": "LORA",
+        "r": 4,
+        "lora_alpha": 8,
+        "rank_pattern": {},
+        "alpha_pattern": {},
+    } | settings
+    weights, halves = mx.load(str(base / "model.safetensors")), {}
+    for name, weight in dict(weights).items():
+        module, _, last = name.rpartition(".")
+        if last != "weight" or weight.ndim != 2 or not re.fullmatch(modules, module):
+            continue
+        word, prefix = module.rpartition(".")[2], f"base_model.model.{rename(module)}"
+        rank = config["rank_pattern"].get(word, config["r"])
+        alpha = config["alpha_pattern"].get(word, config["lora_alpha"])
+        down = mx.random.normal((rank, weight.shape[1])) / math.sqrt(weight.shape[1])
+        up = mx.random.normal((weight.shape[0], rank)) * 0.05
+        weights[name] = weight + alpha / (math.sqrt(rank) if config.get("use_rslora") else rank) * up @ down
+        if word.startswith("embed_tokens"):
+            halves |= {f"{prefix}.lora_embedding_A": up.T, f"{prefix}.lora_embedding_B": down.T}
+        else:
+            halves |= {f"{prefix}.lora_A.weight": down, f"{prefix}.lora_B.weight": up}
+    return _save(folder, base, config, "adapter_model.safetensors", halves, weights)
+
+
+def mlx_lm(folder, base, *, seed=0):
+    """As mlx-lm's trainer makes it, on every kind of module that it can adapt, and as it merges it."""
+    model, _ = mlx_lm_utils().load_model(base)
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    mx.random.seed(seed)
+    parameters = {"rank": 4, "scale": 2.0, "dropout": 0.0}
+    model.freeze()
+    linear_to_lora_layers(model, len(model.layers), parameters)
+    halves = {
+        name: mx.random.normal(half.shape) * 0.05 if name.endswith("lora_b") else half
+        for name, half in tree_flatten(model.trainable_parameters())
+    }
+    model.update(tree_unflatten(list(halves.items())))
+    fused = [(name, each.fuse()) for name, each in nn.Module.named_modules(model) if hasattr(each, "fuse")]
+    model.update_modules(tree_unflatten(fused))
+    config = {"fine_tune_type": "lora", "num_layers": len(model.layers), "lora_parameters": parameters}
+    return _save(folder, base, config, "adapters.safetensors", halves, dict(tree_flatten(model.parameters())))
