@@ -22,12 +22,13 @@ from .exchange import Exchange
 from .fields import Fields
 from .guards import BrowserGuard, KeyGuard, Policy
 from .intake import Intake, Reading
+from .job import Job
 from .monitoring import CountReplies, Monitor
 from .protocols.chat import ChatCompletion
 from .protocols.completions import Completion
 from .protocols.counting import TokenCount, Tokenization
 from .protocols.messages import Message
-from .protocols.models import model_entry, model_list
+from .protocols.models import find_model, model_list
 from .protocols.responses import ModelResponse
 
 _PROTOCOLS: dict[str, Callable[[Fields], Exchange]] = {
@@ -70,28 +71,25 @@ class Service:
     async def _generate(self, request: Request) -> Response:
         return Answer(self._engine, *await self.intake.read(request, _PROTOCOLS[request.scope["path"]]))
 
-    async def _tokens(self, request: Request, protocol: Callable[[Fields], Reading]) -> list[int]:
+    async def _tokens(self, request: Request, protocol: Callable[[Fields], Reading]) -> tuple[Job, list[int]]:
         reading, lane = await self.intake.read(request, protocol)
         async with lane:
-            return await self._engine.tokenize(reading.job.prompts[0])
+            return reading.job, await self._engine.tokenize(reading.job.prompts[0], model=reading.job.model)
 
     async def _count_tokens(self, request: Request) -> Response:
-        return json_response({"input_tokens": len(await self._tokens(request, TokenCount))})
+        _, tokens = await self._tokens(request, TokenCount)
+        return json_response({"input_tokens": len(tokens)})
 
     async def _tokenize(self, request: Request) -> Response:
-        tokens = await self._tokens(request, Tokenization)
-        context = (await self._engine.get_complete_engine_config()).max_single_sequence_length
+        job, tokens = await self._tokens(request, Tokenization)
+        context = find_model(await self.intake.config(request), job.model, self._created)["max_model_len"]
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
     async def _models(self, request: Request) -> Response:
-        await self.intake.wait_for_load(request)
-        try:
-            entry = model_entry(await self._engine.get_complete_engine_config(), self._created)
-        except EngineError:
-            if request.path_params:
-                raise ApiError(404, "no model is loaded", code="model_not_found") from None
-            return json_response(model_list([]))
-        return json_response(entry if request.path_params else model_list([entry]))
+        config = await self.intake.config(request)
+        if request.path_params:
+            return json_response(find_model(config, request.path_params["name"], self._created))
+        return json_response(model_list(config, self._created))
 
     async def _health(self, request: Request) -> Response:
         state = (await self.intake.metrics())["state"]

@@ -38,6 +38,8 @@ class ApiError(Exception):
             # The engine's advice is for a Python host.
             problem, advised, _ = str(error).partition("; call reload()")
             return cls(503, problem + (_HOW_TO_LOAD if advised else ""), code=error.code)
+        if isinstance(error, RequestError) and error.code == "model_not_found":
+            return cls(404, str(error), param="model", code=error.code)
         if isinstance(error, RequestError):
             return cls(429 if isinstance(error, OverloadedError) else 400, str(error), code=error.code)
         return cls(400 if isinstance(error, ConfigError) else 503, str(error))

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
-from threaded_engine import AsyncEngine
+from threaded_engine import AsyncEngine, EngineConfig, EngineError
 
 from .bodies import SMALL_BODY_BYTES, parse_json, read_json_bytes
 from .errors import ApiError
@@ -45,7 +45,7 @@ class Intake:
         lane = bisect.bisect_left(_LANE_BYTES, len(body))
         async with self._lanes[lane]:
             reading = await asyncio.to_thread(lambda: protocol(Fields(parse_json(body))))
-        await self.wait_for_load(request)
+        await self._choose_model(request, reading.job)
         if reading.job.remote_images:
             await fetch_images(reading.job.remote_images, self._image_hosts)
         # A few bytes can unpack to a large image.
@@ -54,17 +54,33 @@ class Intake:
     async def metrics(self) -> dict[str, Any]:
         return await self._engine.metrics() | ({"state": "loading"} if self.starting else {})
 
-    async def wait_for_load(self, request: Request) -> None:
+    async def config(self, request: Request) -> EngineConfig | None:
+        """The complete config, once a first load has ended."""
+        if (await self._engine.metrics()).get("model") is None:
+            await self._wait_for_load(request, None)
+        try:
+            return await self._engine.get_complete_engine_config()
+        except EngineError:
+            return None
+
+    async def _choose_model(self, request: Request, job: Job) -> None:
+        """Without `models` in the config, any name is served."""
+        config = await self.config(request)
+        job.model = (job.model or None) if config and config.models else None
+        await self._wait_for_load(request, job.model)
+
+    async def _wait_for_load(self, request: Request, name: str | None) -> None:
         """Clients give up on a 503 within seconds, and a load can take minutes."""
-        if await self._loading():
-            await unless_hung_up(request.receive, self._poll())
+        if await self._loading(name):
+            await unless_hung_up(request.receive, self._poll(name))
 
-    async def _loading(self) -> bool:
-        return (await self.metrics())["state"] == "loading"
+    async def _loading(self, name: str | None) -> bool:
+        metrics = await self.metrics()
+        return (metrics["models"].get(name, {}) if name else metrics).get("state") == "loading"
 
-    async def _poll(self) -> None:
+    async def _poll(self, name: str | None) -> None:
         async with self._polling:
-            while await self._loading():
+            while await self._loading(name):
                 if self.stopping:
                     raise ApiError(503, "the server is shutting down", code="not_ready")
                 await asyncio.sleep(0.05)

@@ -1,6 +1,6 @@
 """The one internal request, which every protocol's body is read into."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from threaded_engine import ChatData, RequestOutput
@@ -48,6 +48,7 @@ _THINKING_BUDGETS = {
 @dataclass
 class Job:
     prompts: list[Any] = field(default_factory=list)
+    model: str | None = None  # the name asked for; the intake drops it if the engine serves any name
     generation: Json = field(default_factory=dict)
     template_kwargs: Json = field(default_factory=dict)
     toolbox: Toolbox = field(default_factory=Toolbox)
@@ -60,7 +61,7 @@ class Job:
     remote_images: list[Json] = field(default_factory=list)  # parts whose "url" is still to be fetched
 
     def read_common(self, body: Fields) -> None:
-        body.take("model", str)
+        self.model = body.take("model", str)
         self.stream = bool(body.take("stream", bool))
         self.generation |= body.take_all(*_SAMPLING_KEYS)
         body.let_pass(*_BOOKKEEPING)
@@ -110,6 +111,7 @@ class Job:
         """An output without what the client ruled out."""
         if output.finish_reason == "abort":
             raise ApiError(503, "the request was aborted by an unload, a reset or a shutdown", code="aborted")
+        output = replace(output, model=self.model) if self.model else output
         return _without_answer(output) if self.prompt_only else output
 
 

@@ -1,16 +1,16 @@
 """Prometheus metrics. No label holds anything that a client wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _PREFIX = "threaded_engine_"
 _STATES = ("unloaded", "loading", "ready", "sleeping", "failed")
-_GAUGES = ("running", "waiting", "prefix_cache_bytes", "weight_bytes")
+_GAUGES = ("running", "waiting", "kv_bytes", "prefix_cache_bytes", "weight_bytes")
+_LATENCIES = ("time_to_first_token", "time_between_tokens")
 
 
 class Monitor(Collector):
@@ -31,22 +31,35 @@ class Monitor(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        states = GaugeMetricFamily(_PREFIX + "state", "1 for the engine's state.", labels=["state"])
+        """The default model's series have no label. Those under `model_` have every model's, by name."""
+        yield from _families(_PREFIX, [({}, self._engine_metrics)])
+        models = self._engine_metrics.get("models", {})
+        yield from _families(_PREFIX + "model_", [({"model": name}, own) for name, own in models.items()])
+
+
+def _families(prefix: str, sources: list[tuple[dict[str, str], dict[str, Any]]]) -> Iterable[Metric]:
+    families: dict[str, Metric] = {}
+
+    def add(key: str, kind: str, suffix: str, labels: dict[str, str], value: float) -> None:
+        if key not in families:
+            families[key] = Metric(prefix + key, key.replace("_", " ").capitalize() + ".", kind)
+        families[key].add_sample(prefix + key + suffix, labels, value)
+
+    for labels, metrics in sources:
         for state in _STATES:
-            states.add_metric([state], self._engine_metrics.get("state") == state)
-        yield states
-        for key, value in self._engine_metrics.items():
-            words = key.replace("_", " ").capitalize() + "."
-            if isinstance(value, int):
-                yield (GaugeMetricFamily if key in _GAUGES else CounterMetricFamily)(
-                    _PREFIX + key, words, value
-                )
-            elif isinstance(value, dict):
-                name = f"{_PREFIX}{key}_seconds"
-                summary = SummaryMetricFamily(name, words, value["count"], value["mean"] * value["count"])
-                summary.add_sample(name, {"quantile": "0.5"}, value["p50"])
-                summary.add_sample(name, {"quantile": "0.99"}, value["p99"])
-                yield summary
+            add("state", "gauge", "", labels | {"state": state}, metrics.get("state") == state)
+        for key, value in metrics.items():
+            if key in _GAUGES:
+                add(key, "gauge", "", labels, value)
+            elif isinstance(value, int):
+                add(key, "counter", "_total", labels, value)
+            elif key in _LATENCIES:
+                name = f"{key}_seconds"
+                add(name, "summary", "_count", labels, value["count"])
+                add(name, "summary", "_sum", labels, value["mean"] * value["count"])
+                add(name, "summary", "", labels | {"quantile": "0.5"}, value["p50"])
+                add(name, "summary", "", labels | {"quantile": "0.99"}, value["p99"])
+    return families.values()
 
 
 class CountReplies:

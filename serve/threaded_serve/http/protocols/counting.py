@@ -9,7 +9,7 @@ from .messages_request import read_message_request
 class Tokenization:
     def __init__(self, body: Fields) -> None:
         self.job = Job()
-        body.take("model", str)
+        self.job.model = body.take("model", str)
         if (prompt := body.take("prompt", str)) is None:
             read_chat(body, self.job)
         else:
