@@ -5,16 +5,20 @@ from .api.async_engine import AsyncEngine
 from .api.collector import RequestOutputCollector
 from .api.engine import Engine
 from .api.interface import ThreadedEngine
+from .api.prompts import GenerationOptions
+from .api.streams import AsyncOutputStream, OutputStream
 from .config.engine import EngineConfig
 from .config.generation import GenerationConfig
 from .contracts.debug import register_debug_func
 from .contracts.output import RequestOutput, RequestStreamState, TokenLogprob, ToolCall, ToolCallDelta
+from .contracts.progress import LoadProgress
 from .contracts.request import ChatData, ImageData, Request, TextData, TokenData
 from .contracts.trace import EventTraceRecorder
 from .errors import ConfigError, EngineError, OverloadedError, RequestError
 
 __all__ = [
     "AsyncEngine",
+    "AsyncOutputStream",
     "ChatData",
     "ConfigError",
     "Engine",
@@ -22,7 +26,10 @@ __all__ = [
     "EngineError",
     "EventTraceRecorder",
     "GenerationConfig",
+    "GenerationOptions",
     "ImageData",
+    "LoadProgress",
+    "OutputStream",
     "OverloadedError",
     "Request",
     "RequestError",

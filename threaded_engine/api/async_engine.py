@@ -2,39 +2,43 @@
 
 import asyncio
 import contextlib
-import inspect
 import os
-import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, Unpack, overload
 
 from ..config.engine import EngineConfig
 from ..contracts.output import RequestOutput
-from ..contracts.request import Request
+from ..contracts.progress import OnProgress
 from ..contracts.trace import EventTraceRecorder
-from ..errors import EngineError, RequestError
-from . import session
+from ..errors import RequestError
+from .batch import RETRY_SECONDS, Asking, Batch, Completed, Feed, check_prompts, final_outputs
+from .bridges import Lookahead, in_thread, on_new_thread, on_this_loop
 from .collector import RequestOutputCollector
-from .session import ConfigSource, OnResult, Prompt, Session
-
-T = TypeVar("T")
+from .interface import OnResult
+from .prompts import GenerationOptions, Options, Prompt, as_chat, one_choice
+from .session import ConfigSource, Session, to_config
+from .streams import AsyncOutputStream
 
 
 class AsyncEngine:
-    """Engine's methods under `await` and `async for`. Loads in `async with`, or `await start()`."""
+    """Engine's methods under `await` and `async for`. Loads in `async with`, or `await start()`.
+
+    `on_progress` runs on the event loop that starts the engine, and may be a coroutine function.
+    """
 
     def __init__(
         self,
-        config: ConfigSource,
+        config: ConfigSource | None = None,
         *,
         device: str = "auto",
         trace_recorder: EventTraceRecorder | None = None,
+        on_progress: OnProgress | None = None,
         **settings: Any,
     ) -> None:
-        self._first = session.to_config(config, settings)
-        self._device, self._trace_recorder = device, trace_recorder
+        self._first = to_config({} if config is None else config, settings)
+        self._device, self._trace_recorder, self._on_progress = device, trace_recorder, on_progress
         self._starting: Future[None] | None = None
         self._opened: Session | None = None
         self._closed = False
@@ -49,100 +53,169 @@ class AsyncEngine:
 
     async def start(self) -> None:
         """Return once the first config is in force."""
-        self._starting = self._starting or _on_new_thread(self._open)
+        if not self._starting:
+            report = on_this_loop(self._on_progress) if callable(self._on_progress) else self._on_progress
+            self._starting = on_new_thread(lambda: self._open(report))
         await asyncio.wrap_future(self._starting)
 
-    def _open(self) -> None:
-        self._opened = opened = Session(self._device, self._trace_recorder)
-        weakref.finalize(self, opened.stop).atexit = False
+    def _open(self, on_progress: OnProgress | None) -> None:
+        self._opened = opened = Session(self._device, self._trace_recorder, on_progress)
+        weakref.finalize(self, opened.engine.exit_background_loop).atexit = False
         opened.engine.start()
         if self._closed:
             opened.close()
         opened.engine.reload(self._first.asjson())
 
-    async def generate(self, prompt: Prompt, **generation: Any) -> RequestOutput:
-        return (await self.generate_batch([prompt], **session.one_choice(generation)))[0]
+    async def generate(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> RequestOutput:
+        return (await self._complete([prompt], lambda: one_choice(generation), numbered=False))[0]
 
-    async def generate_batch(self, prompts: Iterable[Prompt], **generation: Any) -> list[RequestOutput]:
-        return session.final_outputs([pair async for pair in await self.submit(prompts, **generation)])
+    async def chat(self, messages_or_text: Prompt, **generation: Unpack[GenerationOptions]) -> RequestOutput:
+        return await self.generate(as_chat(messages_or_text), **generation)
 
-    async def stream(self, prompt: Prompt, **generation: Any) -> AsyncGenerator[RequestOutput, None]:
-        """Yield outputs as they come. Leaving early, or cancelling, aborts the request."""
-        async with contextlib.aclosing(await self.submit([prompt], **generation)) as pairs:
-            async for _, output in pairs:
-                yield output
+    async def generate_batch(
+        self, prompts: Iterable[Prompt], **generation: Unpack[GenerationOptions]
+    ) -> list[RequestOutput]:
+        check_prompts(prompts)
+        return await self._complete(prompts, lambda: Options(generation), numbered=True)
+
+    def stream(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> AsyncOutputStream:
+        """Yields outputs as they come. Leaving early aborts the request, as does `cancel()` on the result."""
+        cancelled: Future[None] = Future()
+
+        async def outputs() -> AsyncGenerator[RequestOutput, None]:
+            batch, collector = self._new_batch(numbered=False)
+            cancelled.add_done_callback(lambda _: batch.cancel())
+            pairs = await self._submit(batch, collector, [prompt], lambda: Options(generation))
+            async with contextlib.aclosing(pairs):
+                async for _, output in pairs:
+                    yield output
+
+        return AsyncOutputStream(outputs(), cancelled.cancel)
 
     async def submit(
-        self, prompts: Iterable[Prompt], **generation: Any
+        self, prompts: Iterable[Prompt], **generation: Unpack[GenerationOptions]
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Return once all prompts are accepted, for a host that must answer yes or no before it streams.
 
         The result yields (the prompt's index, an output). Closing it aborts what is still open.
         """
-        pairs: Any = self._run(prompts, generation)
+        check_prompts(prompts)
+        alone = isinstance(prompts, list | tuple) and len(prompts) == 1
+        return await self._submit(*self._new_batch(numbered=not alone), prompts, lambda: Options(generation))
+
+    def _new_batch(self, *, numbered: bool) -> tuple[Batch, RequestOutputCollector]:
+        collector = RequestOutputCollector()
+        return Batch(self._session, collector.put, numbered=numbered), collector
+
+    async def _complete(
+        self, prompts: Iterable[Any], options: Callable[[], Asking], *, numbered: bool
+    ) -> list[RequestOutput]:
+        pairs = await self._submit(*self._new_batch(numbered=numbered), prompts, options)
+        return final_outputs([pair async for pair in pairs])
+
+    async def _submit(
+        self,
+        batch: Batch,
+        collector: RequestOutputCollector,
+        prompts: Iterable[Any],
+        options: Callable[[], Asking],
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """`options` is called off the loop, as a large schema takes a while to check."""
+
+        async def run() -> AsyncGenerator[tuple[int, RequestOutput] | None, None]:
+            try:
+                await in_thread(lambda: batch.add_all(prompts, options()))
+                yield None
+                while batch.unfinished:
+                    self._session.birthplace.require()
+                    yield batch.read(await collector.get())
+            finally:
+                batch.leave()
+
+        pairs: Any = run()
         await anext(pairs)
         return pairs
 
-    async def _run(
-        self, prompts: Iterable[Prompt], generation: dict[str, Any]
-    ) -> AsyncGenerator[tuple[int, RequestOutput] | None, None]:
-        opened, collector, left = self._session, RequestOutputCollector(), threading.Event()
-        requests: list[Request] = []
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_exceptions: Literal[False] = False,
+        **generation: Unpack[GenerationOptions],
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]: ...
 
-        def add() -> None:
-            requests.extend(session.to_requests(prompts, generation))
-            try:
-                opened.add(requests, collector.put)
-            finally:
-                if left.is_set():  # cancelled while this thread was tokenising
-                    opened.leave(requests)
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_exceptions: bool,
+        **generation: Unpack[GenerationOptions],
+    ) -> AsyncGenerator[Completed, None]: ...
 
+    async def as_completed(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        return_exceptions: bool = False,
+        **generation: Unpack[GenerationOptions],
+    ) -> AsyncGenerator[Completed, None]:
+        """As Engine.as_completed. Results also come while an async iterable has no next prompt yet."""
+        check_prompts(prompts, Iterable | AsyncIterable)
+        collector = RequestOutputCollector()
+        feed = Feed(
+            self._session, await in_thread(lambda: Options(generation)), collector.put, return_exceptions
+        )
+        source, outputs = Lookahead(prompts), Lookahead(_all_of(collector))
         try:
-            await _in_thread(add)
-            yield None
-            unfinished = {request.request_id: index for index, request in enumerate(requests)}
-            while unfinished:
-                opened.birthplace.require()
-                output = session.raise_if_failed(await collector.get())
-                index = (
-                    unfinished.pop(output.request_id) if output.finished else unfinished[output.request_id]
-                )
-                yield index, output
+            while not source.exhausted or feed.batch.unfinished:
+                self._session.birthplace.require()
+                may_offer = feed.has_room and not (source.exhausted or feed.refused)
+                awaited: list[asyncio.Future[Any]] = [outputs.coming()]
+                if may_offer:
+                    awaited.append(source.coming())
+                patience = RETRY_SECONDS if feed.refused else None
+                await asyncio.wait(awaited, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                if outputs.ready:
+                    results = feed.take(outputs.take())
+                elif feed.refused:
+                    results = await in_thread(feed.offer_again)
+                else:
+                    results = await in_thread(lambda: feed.offer(source.take())) if source.ready else []
+                for result in results:
+                    yield result
         finally:
-            left.set()
-            opened.leave(requests)
+            feed.batch.leave()
+            source.close()
+            outputs.close()
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await _in_thread(lambda: self._session.engine.tokenize(session.to_request(prompt, {})))
+    async def tokenize(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> list[int]:
+        return await in_thread(lambda: self._session.engine.tokenize(Options(generation).request(prompt)))
 
     async def reload(self, config: ConfigSource) -> None:
-        await _in_thread(lambda: self._session.reload(config))
+        await in_thread(lambda: self._session.reload(config))
+
+    async def update(self, **settings: Any) -> None:
+        await in_thread(lambda: self._session.engine.update(**settings))
 
     async def watch(
-        self, path: str | os.PathLike[str], on_result: OnResult | None = None
+        self, path: str | os.PathLike[str], on_result: OnResult | None = None, **settings: Any
     ) -> Callable[[], None]:
         """As Engine.watch, but `on_result` runs on this event loop, and may be a coroutine function."""
-        loop = asyncio.get_running_loop()
-
-        async def report(error: EngineError | None) -> None:
-            if on_result and inspect.isawaitable(result := on_result(error)):
-                await result
-
-        def forward(error: EngineError | None) -> None:
-            if not loop.is_closed():
-                asyncio.run_coroutine_threadsafe(report(error), loop).result()
-
-        return await asyncio.to_thread(self._session.watch, path, forward)
+        report = on_result and on_this_loop(on_result, wait=True)
+        return await in_thread(lambda: self._session.engine.watch(path, report, **settings))
 
     async def unload(self) -> None:
-        await _in_thread(self._session.engine.unload)
+        await in_thread(self._session.engine.unload)
 
     async def reset(self) -> None:
-        await _in_thread(self._session.engine.reset)
+        await in_thread(self._session.engine.reset)
 
     async def metrics(self) -> dict[str, Any]:
         if self._opened is None:
-            return {"state": "loading" if self._starting and not self._starting.done() else "unloaded"}
+            starting = self._starting and not self._starting.done()
+            return {"state": "loading" if starting else "unloaded", "models": {}}
         return self._opened.engine.metrics()
 
     async def get_engine_config(self) -> EngineConfig:
@@ -154,7 +227,7 @@ class AsyncEngine:
     async def close(self) -> None:
         self._closed = True
         if self._opened:
-            await _in_thread(self._opened.close)
+            await in_thread(self._opened.close)
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as on_failure:
@@ -167,21 +240,6 @@ class AsyncEngine:
         await self.close()
 
 
-async def _in_thread(call: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(_on_new_thread(call))
-
-
-def _on_new_thread(call: Callable[[], T]) -> Future[T]:
-    """For calls that may wait out a download or a large grammar: on the loop's executor, with its few
-    threads, they would hold up other requests, the host's own work, and the end of `asyncio.run`."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:  # noqa: BLE001 - raised again in the task that waits
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="threaded-engine-call", daemon=True).start()
-    return future
+async def _all_of(collector: RequestOutputCollector) -> AsyncGenerator[RequestOutput, None]:
+    while True:
+        yield await collector.get()

@@ -1,97 +1,154 @@
 """The blocking convenience layer."""
 
+import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Self
+from typing import Any, Literal, Self, Unpack, overload
 
 from ..config.engine import EngineConfig
-from ..contracts.output import RequestOutput, Unread
-from ..contracts.request import Request
-from ..contracts.signals import Bell
+from ..contracts.output import RequestOutput
+from ..contracts.progress import OnProgress
 from ..contracts.trace import EventTraceRecorder
-from . import session
-from .session import ConfigSource, OnResult, Prompt, Session
+from .batch import RETRY_SECONDS, Asking, Batch, Completed, Feed, check_prompts, final_outputs
+from .inbox import Inbox
+from .interface import OnResult
+from .prompts import GenerationOptions, Options, Prompt, as_chat, one_choice
+from .session import ConfigSource, Session, to_config
+from .streams import OutputStream
 
 
 class Engine:
     """Ready when the constructor returns, and safe to share between threads.
 
     `config` is a model id or folder, a config file, a dict or an EngineConfig; `settings` override
-    its keys. A prompt is raw text, a list of messages or a list of `...Data`. `generation` holds
-    the fields of GenerationConfig, and `priority`.
+    its keys. `on_progress` gets a LoadProgress during every download and load. A prompt is raw text,
+    a list of messages or a list of `...Data`.
     """
 
     def __init__(
         self,
-        config: ConfigSource,
+        config: ConfigSource | None = None,
         *,
         device: str = "auto",
         trace_recorder: EventTraceRecorder | None = None,
+        on_progress: OnProgress | None = None,
         **settings: Any,
     ) -> None:
-        first = session.to_config(config, settings)
-        self._session = Session(device, trace_recorder)
+        first = to_config({} if config is None else config, settings)
+        self._session = Session(device, trace_recorder, on_progress)
         try:
-            weakref.finalize(self, self._session.stop).atexit = False
+            weakref.finalize(self, self._session.engine.exit_background_loop).atexit = False
             self._session.engine.start()
             self._session.engine.reload(first.asjson())
         except BaseException:
             self.close()
             raise
 
-    def generate(self, prompt: Prompt, **generation: Any) -> RequestOutput:
+    def generate(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> RequestOutput:
         """The final output of one choice. Raises EngineError if the request ends with `error`."""
-        return self.generate_batch([prompt], **session.one_choice(generation))[0]
+        return self._complete([prompt], one_choice(generation), numbered=False)[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], **generation: Any) -> list[RequestOutput]:
-        """Final outputs, by prompt and then by choice."""
-        requests = session.to_requests(prompts, generation)
-        places = {request.request_id: place for place, request in enumerate(requests)}
-        return session.final_outputs(
-            (places[output.request_id], output) for output in self._outputs(requests)
-        )
+    def chat(self, messages_or_text: Prompt, **generation: Unpack[GenerationOptions]) -> RequestOutput:
+        """As `generate`, but a string is a user's message."""
+        return self.generate(as_chat(messages_or_text), **generation)
 
-    def stream(self, prompt: Prompt, **generation: Any) -> Generator[RequestOutput, None, None]:
-        """Yield outputs as they come. Leaving early aborts the request."""
-        return self._outputs([session.to_request(prompt, generation)])
+    def generate_batch(
+        self, prompts: Iterable[Prompt], **generation: Unpack[GenerationOptions]
+    ) -> list[RequestOutput]:
+        """Final outputs, by prompt and then by choice. An error names its prompt, and aborts the others."""
+        check_prompts(prompts)
+        return self._complete(list(prompts), Options(generation), numbered=True)
 
-    def _outputs(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
-        unread, lock, bell = Unread(), threading.RLock(), Bell()
+    def stream(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> OutputStream:
+        """Yields outputs as they come. Leaving early aborts the request, as does `cancel()` on the result."""
+        options, inbox = Options(generation), Inbox(self._session.birthplace)
+        options.request(prompt)  # a malformed prompt is refused now, and not at the first `next`
+        batch = Batch(self._session, inbox.put)
+        return OutputStream(_without_indices(self._run(batch, inbox, [prompt], options)), batch.cancel)
 
-        def put(output: RequestOutput) -> None:
-            with lock:
-                bell.ring()
-                unread.put(output)
+    def _complete(self, prompts: list[Any], options: Asking, *, numbered: bool) -> list[RequestOutput]:
+        inbox = Inbox(self._session.birthplace)
+        batch = Batch(self._session, inbox.put, numbered=numbered)
+        return final_outputs(self._run(batch, inbox, prompts, options))
+
+    def _run(
+        self, batch: Batch, inbox: Inbox, prompts: list[Any], options: Asking
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """A method, so that a stream keeps its engine alive."""
+        try:
+            batch.add_all(prompts, options)
+            while batch.unfinished:
+                for output in inbox.take():
+                    yield batch.read(output)
+        finally:
+            batch.leave()
+
+    @overload
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_exceptions: Literal[False] = False,
+        **generation: Unpack[GenerationOptions],
+    ) -> Generator[tuple[int, RequestOutput], None, None]: ...
+
+    @overload
+    def as_completed(
+        self, prompts: Iterable[Prompt], *, return_exceptions: bool, **generation: Unpack[GenerationOptions]
+    ) -> Generator[Completed, None, None]: ...
+
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        return_exceptions: bool = False,
+        **generation: Unpack[GenerationOptions],
+    ) -> Generator[Completed, None, None]:
+        """Yields (the prompt's index, a choice's final output), or with `return_exceptions` a prompt's
+        error in its place. Prompts are read as there is room for them, so there may be any number."""
+        check_prompts(prompts)
+        inbox = Inbox(self._session.birthplace)
+        feed = Feed(self._session, Options(generation), inbox.put, return_exceptions)
+
+        def collect(seconds: float | None) -> Generator[Completed, None, None]:
+            for output in inbox.take(seconds):
+                yield from feed.take(output)
 
         try:
-            self._session.add(requests, put)
-            unfinished = len(requests)
-            while unfinished:
-                self._session.birthplace.require()
-                bell.wait()
-                with lock:
-                    outputs = unread.take_all()
-                for output in outputs:
-                    unfinished -= output.finished
-                    yield session.raise_if_failed(output)
+            for prompt in prompts:
+                yield from feed.offer(prompt)
+                while feed.refused:
+                    yield from collect(RETRY_SECONDS)
+                    yield from feed.offer_again()
+                yield from collect(0)
+                while not feed.has_room:
+                    yield from collect(None)
+            while feed.batch.unfinished:
+                yield from collect(None)
         finally:
-            self._session.leave(requests)
+            feed.batch.leave()
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._session.engine.tokenize(session.to_request(prompt, {}))
+    def tokenize(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> list[int]:
+        """The token ids of the prompt that `generate` would run."""
+        return self._session.engine.tokenize(Options(generation).request(prompt))
 
     def reload(self, config: ConfigSource) -> None:
         """Replace the whole config, or raise ConfigError and keep the old one."""
         self._session.reload(config)
 
-    def watch(self, path: str | os.PathLike[str], on_result: OnResult | None = None) -> Callable[[], None]:
-        """Reload on every save of the file. Returns a function that stops watching.
+    def update(self, **settings: Any) -> None:
+        """Reload the config in force with these keys changed. None unsets one; dots lead to a nested one."""
+        self._session.engine.update(**settings)
+
+    def watch(
+        self, path: str | os.PathLike[str], on_result: OnResult | None = None, **settings: Any
+    ) -> Callable[[], None]:
+        """Reload on every save of the file, with `settings` over its keys. Returns a function that stops.
 
         `on_result` is called on the watcher's thread, with None or with the error.
         """
-        return self._session.watch(path, on_result)
+        return self._session.engine.watch(path, on_result, **settings)
 
     def unload(self) -> None:
         self._session.engine.unload()
@@ -117,3 +174,11 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _without_indices(
+    pairs: Generator[tuple[int, RequestOutput], None, None],
+) -> Generator[RequestOutput, None, None]:
+    with contextlib.closing(pairs):
+        for _, output in pairs:
+            yield output

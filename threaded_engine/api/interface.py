@@ -1,15 +1,23 @@
 """The engine's interface, in the shape of MLC-LLM's ThreadedEngine."""
 
+import logging
+import os
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
 
-from ..config.editing import edited
+from ..config.editing import check_settings, edited
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
 from ..contracts.output import RequestStreamCallback
 from ..contracts.progress import OnProgress
 from ..contracts.request import Request
 from ..contracts.trace import EventTraceRecorder
+from ..errors import EngineError
+
+logger = logging.getLogger("threaded_engine")
+
+OnResult: TypeAlias = Callable[[EngineError | None], object]
 
 
 class ThreadedEngine(ABC):
@@ -70,6 +78,29 @@ class ThreadedEngine(ABC):
     def update(self, **settings: Any) -> None:
         """Reload the config in force with these keys changed. None unsets one; dots lead to a nested one."""
         self.reload(edited(self.get_engine_config(), settings).asjson())
+
+    def watch(
+        self, path: str | os.PathLike[str], on_result: OnResult | None = None, **settings: Any
+    ) -> Callable[[], None]:
+        """Reload on every save of the file, with `settings` over its keys. Returns a function that stops.
+
+        `on_result` is called on the watcher's thread, with None or with the error.
+        """
+        from ..config.watch import FileWatcher
+
+        def reload_file() -> None:
+            failure = None
+            try:
+                self.reload(edited(EngineConfig.from_file(path), settings).asjson())
+                logger.info("reloaded %s", path)
+            except EngineError as error:
+                logger.error("not reloaded: %s", error)
+                failure = error
+            if on_result:
+                on_result(failure)
+
+        check_settings(settings)
+        return FileWatcher(path, reload_file).stop
 
     @abstractmethod
     def unload(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import ConfigError
 from . import rules
 from .engine import EngineConfig
+from .generation import GenerationConfig
 
 
 def edited(values: Mapping[str, Any] | EngineConfig, settings: Mapping[str, Any]) -> EngineConfig:
@@ -14,6 +15,16 @@ def edited(values: Mapping[str, Any] | EngineConfig, settings: Mapping[str, Any]
     for path, value in settings.items():
         result = _with(result, path, value, path)
     return EngineConfig.from_dict(result)
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Refuses what would be wrong over any config."""
+    values = {path.partition(".")[0]: None for path in settings}
+    values |= {key: value for key, value in settings.items() if "." not in key}
+    try:
+        rules.check_values(EngineConfig, values, rules.fields_by_key(GenerationConfig))
+    except rules.InvalidValue as error:
+        raise ConfigError(str(error)) from None
 
 
 def _with(values: Any, path: str, value: Any, whole_path: str) -> dict[str, Any]:

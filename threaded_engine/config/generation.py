@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import orjson
 
-from ..errors import RequestError
+from ..errors import RequestError, describe
 from . import limits, rules
 from .rules import FLAG, TEXT, InvalidValue, Rule, integer, list_of, number, setting
 
@@ -37,8 +37,26 @@ def _check_stop_strs(value: Any) -> list[str]:
     return stops
 
 
+def is_pydantic_class(value: object) -> bool:
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
+
+
+def _format_of(cls: Any) -> dict[str, Any]:
+    """A class drops keys that it does not know, so the model is not allowed to write them."""
+    try:
+        schema = cls.model_json_schema()
+    except (TypeError, RuntimeError) as error:  # Pydantic's errors about a class
+        raise InvalidValue(f"is a class with no JSON schema: {describe(error)}") from None
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return {"type": "json_schema", "json_schema": {"name": cls.__name__, "schema": schema}}
+
+
 def _check_response_format(value: Any) -> dict[str, Any]:
-    value = rules.OBJECT.check(value)
+    if isinstance(value, type) and not is_pydantic_class(value):
+        raise rules.refuse("an object or a Pydantic model class", value)
+    value = rules.OBJECT.check(_format_of(value) if is_pydantic_class(value) else value)
     if value.get("type") not in ("text", "json_object", "json_schema"):
         raise InvalidValue("must be 'text', 'json_object' or 'json_schema'", "type")
     known = {"type", "json_schema"} if value["type"] == "json_schema" else {"type"}

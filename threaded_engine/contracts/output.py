@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from ..errors import ConfigError
 
@@ -70,6 +70,7 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprob | None] | None = None  # in a choice's last output
     first_prompt_token_bytes: bytes | None = None  # with them, since that token has no entry
     new_tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)  # at most one a call
+    parsed: Any = None  # from Engine and AsyncEngine, if response_format was a Pydantic class
 
 
 RequestStreamCallback: TypeAlias = Callable[[list[RequestOutput]], object]

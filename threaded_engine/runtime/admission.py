@@ -61,15 +61,23 @@ def check_room(in_force: ModelInForce, outbox: Outbox) -> None:
 def held_bytes(request: Request, prepared: Prepared) -> dict[Hashable, int]:
     """An estimate, by part. A part that requests share has the same key in each."""
     generation = request.generation_config
+    schema = generation and generation.response_format
+    others = generation and {**vars(generation), "response_format": None}
     tools = [item.tools for item in request.inputs if isinstance(item, ChatData)]
     own = (
         _CHOICE_BYTES * prepared.choices
         + _TOKEN_BYTES * len(prepared.prompt.token_ids)
-        + _BYTES_PER_JSON_BYTE * _json_bytes([tools, generation])
+        + _BYTES_PER_JSON_BYTE * _json_bytes([tools, others])
     )
     images: dict[Hashable, int] = {id(image): image.nbytes for _, _, image in prepared.prompt.images}
     matchers = prepared.constraints.matchers if prepared.constraints else []
-    return {prepared.request_id: own, **images, **{id(matcher): matcher.nbytes for matcher in matchers}}
+    grammars: dict[Hashable, int] = {id(matcher): matcher.nbytes for matcher in matchers}
+    return {
+        prepared.request_id: own,
+        id(schema): _BYTES_PER_JSON_BYTE * _json_bytes(schema),
+        **images,
+        **grammars,
+    }
 
 
 def _json_bytes(value: object) -> int:

@@ -6,10 +6,12 @@ import copy
 import functools
 import logging
 import math
+import os
 import threading
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from ..api.interface import ThreadedEngine
+from ..api.interface import OnResult, ThreadedEngine
 from ..backend import create_backend
 from ..config.editing import edited
 from ..config.engine import EngineConfig
@@ -57,6 +59,7 @@ class ThreadedEngineImpl(ThreadedEngine):
         self._main = Loop("run_background_loop", "threaded-engine-owner")
         self._stream = Loop("run_background_stream_back_loop", "threaded-engine-stream")
         self._initialised = False
+        self._watch_stops: list[Callable[[], None]] = []
 
     @classmethod
     def on_mlx(cls) -> Self:
@@ -142,6 +145,8 @@ class ThreadedEngineImpl(ThreadedEngine):
     def exit_background_loop(self) -> None:
         if self._birthplace.is_here:
             self._mailbox.close()
+            for stop in self._watch_stops:
+                stop()
             if self._main.thread is None:
                 self._outbox.close("abort")
 
@@ -172,6 +177,16 @@ class ThreadedEngineImpl(ThreadedEngine):
 
     def update(self, **settings: Any) -> None:
         self._change("update", Change(lambda config: edited(self._require(config), settings)))
+
+    def watch(
+        self, path: str | os.PathLike[str], on_result: OnResult | None = None, **settings: Any
+    ) -> Callable[[], None]:
+        self._birthplace.require()
+        self._watch_stops.append(stop := super().watch(path, on_result, **settings))
+        if self._mailbox.closed:
+            stop()
+            raise EngineError(f"cannot watch: {self._mailbox.closed}")
+        return stop
 
     def unload(self) -> None:
         self._change("unload", Change(None))

@@ -1,0 +1,172 @@
+"""The requests of one call on Engine or AsyncEngine, and what their outputs mean to its caller."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from ..contracts.output import RequestOutput, merge
+from ..contracts.request import Request
+from ..errors import EngineError, OverloadedError, RequestError
+from .prompts import Options, Prompt
+from .session import Session, Sink
+
+Completed: TypeAlias = tuple[int, RequestOutput | EngineError]
+
+RETRY_SECONDS = 0.05  # while other callers keep the queue full
+
+
+class Asking(Protocol):
+    """How one kind of call makes its requests, and reads their outputs."""
+
+    def request(self, prompt: Any, /) -> Request: ...
+
+    def result(self, output: RequestOutput, /) -> RequestOutput:
+        """Raises EngineError if the output is a failure."""
+
+
+class _Open(NamedTuple):
+    place: int  # its prompt's index
+    options: Asking
+
+
+class Batch:
+    """Call `leave` at the end, whatever has happened: some of its requests may be open."""
+
+    def __init__(self, session: Session, sink: Sink, *, numbered: bool = False) -> None:
+        self._session, self._sink, self._numbered = session, sink, numbered
+        self.unfinished: dict[str, _Open] = {}  # by request id
+        self._cancelled = self._left = False
+
+    def add(self, index: int, prompt: Any, options: Asking) -> None:
+        """From any thread: the caller may cancel or leave while this one tokenises."""
+        with self._naming(index):
+            request = options.request(prompt)
+            self.unfinished[request_id := request.request_id] = _Open(index, options)
+            try:
+                self._session.add(request, self._sink)
+            except EngineError:
+                self._forget(request_id)
+                raise
+        if self._left:
+            self._forget(request_id)
+        elif self._cancelled:
+            self._session.engine.abort_request(request_id)
+
+    def add_all(self, prompts: Iterable[Any], options: Asking) -> None:
+        for index, prompt in enumerate(prompts):
+            if not self._left:
+                self.add(index, prompt, options)
+
+    def read(self, output: RequestOutput) -> tuple[int, RequestOutput]:
+        """With its prompt's index. A failure ends the whole request, and is raised."""
+        (index, options), over = self.unfinished[output.request_id], True
+        try:
+            with self._naming(index):
+                result = options.result(output)
+            over = output.finished
+            return index, result
+        finally:
+            if over:
+                self._forget(output.request_id)
+
+    def cancel(self) -> None:
+        """From any thread. The `abort` outputs still arrive."""
+        self._cancelled = True
+        for request_id in list(self.unfinished):
+            self._session.engine.abort_request(request_id)
+
+    def leave(self) -> None:
+        self._left = True
+        for request_id in list(self.unfinished):
+            self._forget(request_id)
+
+    def _forget(self, request_id: str) -> None:
+        self._session.forget(request_id)
+        self.unfinished.pop(request_id, None)
+
+    @contextlib.contextmanager
+    def _naming(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except EngineError as error:
+            if self._numbered:
+                error.args = (f"prompt {index}: {error}",)
+            raise
+
+
+class Feed:
+    """For `as_completed`: keeps the model's seats and part of its queue filled, one prompt at a time."""
+
+    def __init__(self, session: Session, options: Options, sink: Sink, return_exceptions: bool) -> None:
+        self.batch, self._options = Batch(session, sink, numbered=True), options
+        self._window, self._return_exceptions = _window(session, options.model), return_exceptions
+        self._partial: dict[str, dict[int, RequestOutput]] = {}  # by request, then by choice
+        self._offered = 0
+        self.refused: list[Prompt] = []  # the one that found the queue full, until `offer_again`
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.batch.unfinished) < self._window
+
+    def offer(self, prompt: Prompt) -> list[Completed]:
+        failures: list[Completed] = []
+        try:
+            self.batch.add(self._offered, prompt, self._options)
+        except OverloadedError:
+            self.refused = [prompt]
+            return []
+        except RequestError as error:
+            failures = self._failure(self._offered, error)
+        self._offered, self.refused = self._offered + 1, []
+        return failures
+
+    def offer_again(self) -> list[Completed]:
+        return self.offer(*self.refused)
+
+    def take(self, output: RequestOutput) -> list[Completed]:
+        """A prompt's choices come together, once all have ended."""
+        if output.request_id not in self.batch.unfinished:
+            return []  # another of its choices has failed
+        index, choices = (
+            self.batch.unfinished[output.request_id].place,
+            self._partial.pop(output.request_id, {}),
+        )
+        try:
+            _, output = self.batch.read(output)
+        except EngineError as error:
+            return self._failure(index, error)
+        choices[output.index] = merge(choices[output.index], output) if output.index in choices else output
+        if output.finished:
+            return [(index, choices[choice]) for choice in sorted(choices)]
+        self._partial[output.request_id] = choices
+        return []
+
+    def _failure(self, index: int, error: EngineError) -> list[Completed]:
+        if not self._return_exceptions:
+            raise error
+        return [(index, error)]
+
+
+def _window(session: Session, model: str | None) -> int:
+    """As many waiting as running is enough to keep every seat taken, and leaves others their share."""
+    try:
+        config = session.engine.get_complete_engine_config()
+    except EngineError:  # each prompt will say why
+        return 1
+    entry = (config.models or {}).get(model or "", {})
+    seats = entry.get("max_num_sequence") or config.max_num_sequence or 1
+    return seats + min(seats, config.max_waiting_requests or 0)
+
+
+def check_prompts(prompts: Any, kinds: Any = Iterable) -> None:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, kinds):
+        raise RequestError("a batch takes a list of prompts; for one prompt use generate")
+
+
+def final_outputs(outputs: Iterable[tuple[int, RequestOutput]]) -> list[RequestOutput]:
+    """From (prompt's index, output): one output per choice with all of its news, in order."""
+    merged: dict[tuple[int, int], RequestOutput] = {}
+    for place, output in outputs:
+        key = place, output.index
+        merged[key] = merge(merged[key], output) if key in merged else output
+    return [merged[key] for key in sorted(merged)]

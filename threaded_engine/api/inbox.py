@@ -1,0 +1,25 @@
+"""Carries outputs from the callback's thread to a caller that blocks."""
+
+import threading
+
+from ..contracts.forks import Birthplace
+from ..contracts.output import RequestOutput, Unread
+from ..contracts.signals import Bell
+
+
+class Inbox:
+    def __init__(self, birthplace: Birthplace) -> None:
+        self._birthplace = birthplace
+        self._unread, self._lock, self._bell = Unread(), threading.RLock(), Bell()
+
+    def put(self, output: RequestOutput) -> None:
+        with self._lock:
+            self._bell.ring()
+            self._unread.put(output)
+
+    def take(self, seconds: float | None = None) -> list[RequestOutput]:
+        """What has come, after a wait of at most this long. It may be nothing."""
+        self._birthplace.require()
+        self._bell.wait(seconds)
+        with self._lock:
+            return self._unread.take_all()
