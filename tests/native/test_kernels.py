@@ -231,7 +231,7 @@ def matrix(inputs, outputs):
 def attending(window=0):
     parts = {name: matrix(16, 16) for name in ("query", "key", "value", "output")}
     block = native.self_attention(**parts, head_dim=8, scale=1, window=window)
-    return native.Decoder([native.Residual(block)], native.Norm([1] * 16, 1e-5))
+    return native.Decoder(native.Layers([native.Residual(block)], native.Norm([1] * 16, 1e-5)))
 
 
 def test_pages_outlive_a_step_that_is_not_yet_evaluated():

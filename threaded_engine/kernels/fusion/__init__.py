@@ -8,19 +8,20 @@ from collections.abc import Sequence
 
 import mlx.nn as nn
 
-from .families import FAMILIES, llama_shaped
+from .families import FAMILIES, llama_shaped, qwen_head
 from .model import FusedModel
 from .parts import Unfusable
 
-__all__ = ["FusedModel", "Unfusable", "family", "fuse", "is_known"]
+__all__ = ["FusedModel", "Unfusable", "family", "fuse", "is_known", "text_model"]
 
 
-def fuse(model: nn.Module, windows: Sequence[int]) -> FusedModel:
-    """`windows` has each layer's sliding window, or 0. Raises Unfusable, with the reason."""
-    text_model = _text_model(model)
+def fuse(model: nn.Module, windows: Sequence[int], head: nn.Module | None = None) -> FusedModel:
+    """`windows` has each layer's sliding window, or 0, and `head` is for multi-token prediction. Raises
+    Unfusable, with the reason."""
+    text = text_model(model)
     describe = FAMILIES.get(family(model), llama_shaped)
     try:
-        return FusedModel(text_model, describe(text_model, windows))
+        return FusedModel(text, describe(text, windows), qwen_head(head) if head else None)
     except (AttributeError, ValueError) as error:  # a part is missing, or has another shape
         raise Unfusable(str(error)) from None
 
@@ -30,10 +31,10 @@ def is_known(model: nn.Module) -> bool:
     return family(model) in FAMILIES
 
 
-def _text_model(model: nn.Module) -> nn.Module:
-    return _text_model(model.language_model) if "language_model" in model else model
+def text_model(model: nn.Module) -> nn.Module:
+    return text_model(model.language_model) if "language_model" in model else model
 
 
 def family(model: nn.Module) -> str:
     """The name of the module, in mlx-lm or mlx-vlm, that holds the model's code."""
-    return type(_text_model(model)).__module__.partition(".models.")[2].partition(".")[0]
+    return type(text_model(model)).__module__.partition(".models.")[2].partition(".")[0]

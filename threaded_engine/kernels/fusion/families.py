@@ -62,12 +62,14 @@ def llama_shaped(model: nn.Module, windows: Windows) -> Description:
     return Description(_pre_normed(model, windows, _attention, _dense), model.model.norm)
 
 
+def _qwen_attention(module: nn.Module, window: int, **particular: Any) -> Any:
+    gated = matrix(module.q_proj).outputs == 2 * matrix(module.o_proj).inputs
+    return attention(module, window, gated=gated, **particular)
+
+
 def _qwen_mixer(layer: nn.Module, window: int) -> Any:
     if "self_attn" in layer:
-        module = layer.self_attn
-        return attention(
-            module, window, gated=matrix(module.q_proj).outputs == 2 * matrix(module.o_proj).inputs
-        )
+        return _qwen_attention(layer.self_attn, window)
     module = layer.linear_attn
     size = module.head_k_dim
     # Keys have length 1, and queries 1 / sqrt(size).
@@ -93,6 +95,17 @@ def _qwen_feed_forward(layer: nn.Module) -> Any:
 
 def qwen(model: nn.Module, windows: Windows) -> Description:
     return Description(_pre_normed(model, windows, _qwen_mixer, _qwen_feed_forward), model.model.norm)
+
+
+def qwen_head(head: nn.Module) -> Any:
+    """For multi-token prediction. The first position has no hidden state before it."""
+    (layer,) = head.layers
+    residuals = [
+        residual(layer.input_layernorm, _qwen_attention(layer.self_attn, 0, first_seen=1)),
+        residual(layer.post_attention_layernorm, _qwen_feed_forward(layer)),
+    ]
+    norms = norm(head.pre_fc_norm_embedding), norm(head.pre_fc_norm_hidden)
+    return native().MtpHead(*norms, matrix(head.fc), native().Layers(residuals, norm(head.norm)))
 
 
 def gpt_oss(model: nn.Module, windows: Windows) -> Description:

@@ -25,13 +25,14 @@ class Description:
 
 
 class FusedModel:
-    def __init__(self, model: nn.Module, description: Description) -> None:
+    def __init__(self, model: nn.Module, description: Description, mtp_head: Any) -> None:
         self._embedding = model.model.embed_tokens
         require(type(self._embedding) is PackedEmbedding, "the kernels cannot read its embedding")
         self._head = matrix(model.lm_head) if "lm_head" in model else self._embedding.matrix
         self._description = description
         self.calls_modules = description.side_inputs is not None  # in `hidden`
-        self.decoder = extension().Decoder(description.residuals, norm(description.final_norm))
+        layers = extension().Layers(description.residuals, norm(description.final_norm))
+        self.decoder = extension().Decoder(layers, mtp_head)
         description.residuals = []  # the decoder has them
 
     def embed(self, ids: mx.array, adapters: Any = None) -> mx.array:

@@ -47,17 +47,19 @@ void bind_parts(nb::module_& m) {
   part<DeltaRule, Norm, Norm>(m, "DeltaRule");
   part<MambaRule, Floats, float, float>(m, "MambaRule");
   part<Residual, Block, float, float>(m, "Residual", "block"_a, "gain"_a = 1, "scale"_a = 1);
+  part<Layers, std::vector<Residual>, Norm>(m, "Layers");
+  part<MtpHead, Norm, Norm, Matrix, Layers>(m, "MtpHead");
 }
 
 void bind_blocks(nb::module_& m) {
   block<Normed, MaybeNorm, Block, MaybeNorm>(m, "normed", "before"_a.none(), "block"_a, optional("after"));
   block<Sum, Block, Block>(m, "summed");
   block<SelfAttention, Matrix, Matrix, MaybeMatrix, MaybeMatrix, long, MaybeNorm, MaybeNorm, MaybeNorm,
-        std::optional<Rope>, long, float, float, long, Floats, bool, bool>(
+        std::optional<Rope>, long, float, float, long, Floats, bool, bool, long>(
       m, "self_attention", "query"_a, "output"_a, optional("key"), optional("value"), "source"_a = -1,
       optional("query_norm"), optional("key_norm"), optional("value_norm"), optional("rope"), "head_dim"_a,
       "scale"_a, "cap"_a = 0, "window"_a = 0, "sinks"_a = Floats(), "gated"_a = false,
-      "sees_whole_images"_a = false);
+      "sees_whole_images"_a = false, "first_seen"_a = 0);
   m.def("dense", [](Mlp mlp) { return Block(std::move(mlp)); });
   block<Mixture, Router, MaybeNorm, std::vector<Mlp>, std::optional<Mlp>, MaybeMatrix>(
       m, "mixture", "router"_a, optional("norm"), "experts"_a, optional("shared"), optional("shared_gate"));
@@ -76,16 +78,19 @@ void bind_decoder(nb::module_& m) {
   bind_blocks(m);
   nb::class_<SequenceState>(m, "SequenceState")
       .def("copy", [](const SequenceState& state) { return state; })
+      .def("sketch", &SequenceState::sketch)
       .def("truncate", &SequenceState::truncate)
       .def("blocks", &SequenceState::blocks)
       .def_prop_ro("length", &SequenceState::length)
       .def_prop_ro("earliest", &SequenceState::earliest);
   using Held = ops::Handle<Decoder>;
   nb::class_<Held>(m, "Decoder")
-      .def("__init__",
-           [](Held* self, std::vector<Residual> residuals, Norm norm) {
-             new (self) Held{std::make_shared<Decoder>(std::move(residuals), std::move(norm))};
-           })
+      .def(
+          "__init__",
+          [](Held* self, Layers layers, std::optional<MtpHead> head) {
+            new (self) Held{std::make_shared<Decoder>(std::move(layers), std::move(head))};
+          },
+          "layers"_a, optional("head"))
       .def("new_state", [](const Held& decoder) { return SequenceState(decoder.shared->layout().state); })
       // For each window, 0 being none, the bytes that a token takes.
       .def_prop_ro("pagings",
@@ -98,6 +103,8 @@ void bind_decoder(nb::module_& m) {
       .def_prop_ro(
           "recurrent_bytes",
           [](const Held& decoder) { return decoder.shared->layout().state.recurrent_floats * sizeof(float); })
+      .def("guess", ops::guess, "embeddings"_a, "previous"_a, "sketches"_a,
+           "rope_positions"_a = std::vector<int>())
       .def("__call__", ops::decode, "embeddings"_a, "states"_a, "counts"_a, optional("side"),
            "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>(), optional("adapters"));
 }

@@ -256,4 +256,23 @@ Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
               });
 }
 
+Array guess(const Handle<Decoder>& decoder, const Array& embeddings, const Array& previous,
+            const std::vector<SequenceState*>& sketches, std::vector<int> rope_positions) {
+  const Layout& layout = decoder.shared->layout();
+  const mx::Shape shape{int(sketches.size()), int(layout.hidden)};
+  require(decoder.shared->has_head(), "the decoder has no head to guess with");
+  require(embeddings.shape() == shape && previous.shape() == shape &&
+              (rope_positions.empty() || rope_positions.size() == sketches.size() * Rope::kAxes),
+          "the inputs do not fit the step");
+  auto step = std::make_shared<Step>(Step{{}, std::move(rope_positions), {}});
+  for (SequenceState* sketch : sketches) {
+    require(sketch && sketch->shape() == StateShape{layout.state.pagings}, "it is no sketch of this model's");
+    step->segments.push_back(sketch->extend(1, 1, 0));
+  }
+  return lazy("Guess", shape, mx::float32, {dense(embeddings), dense(previous)},
+              [decoder, step](Pool& pool, const Tensors& in, const Tensor& out) {
+                decoder.shared->guess(pool, *step, in[0].data(), in[1].data(), out.data());
+              });
+}
+
 }  // namespace te::ops

@@ -38,5 +38,8 @@ Array sample(const Array& logits, std::vector<DrawSettings>);
 Array decode(const Handle<Decoder>&, const Array& embeddings, const std::vector<SequenceState*>& states,
              const std::vector<std::array<long, 3>>& counts, MaybeArray side, std::vector<int> rope_positions,
              std::vector<int> horizons, MaybeChoice);
+// The hidden states of the decoder's MTP head for one more token on each sketch of a state.
+Array guess(const Handle<Decoder>&, const Array& embeddings, const Array& previous,
+            const std::vector<SequenceState*>& sketches, std::vector<int> rope_positions);
 
 }  // namespace te::ops

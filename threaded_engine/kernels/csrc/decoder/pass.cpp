@@ -45,7 +45,7 @@ Pass::Pass(const Layout& layout, Pool& pool, const Step& step, const float* embe
 
 std::vector<long> Pass::keep_wanted_rows() {
   std::vector<long> kept;
-  for (long r = 0; r < count(); r++) {
+  for (long r = 0; wants_results && r < count(); r++) {
     const Segment& segment = *rows[r].segment;
     if (rows[r].position < segment.position + segment.tokens - segment.wanted) continue;
     std::memmove(hidden + kept.size() * layout.hidden, hidden + r * layout.hidden, 4 * layout.hidden);
@@ -55,6 +55,11 @@ std::vector<long> Pass::keep_wanted_rows() {
   rows.resize(kept.size());
   adapters = select(adapters, kept);
   return kept;
+}
+
+void Pass::write_results(float* results) {
+  keep_wanted_rows();
+  std::memcpy(results, hidden, 4 * count() * layout.hidden);
 }
 
 }  // namespace te

@@ -56,6 +56,8 @@ class Pass {
 
   // Once the whole state is written, only the rows that want a result matter. Returns where they were.
   std::vector<long> keep_wanted_rows();
+  // The hidden states of those rows.
+  void write_results(float* results);
 
   const Layout& layout;
   Pool& pool;
@@ -63,7 +65,8 @@ class Pass {
   std::vector<Row> rows;
   std::vector<const Adapter*> adapters;  // see RowAdapters
   const Buffer<> hidden;
-  const float* side;  // an input of each layer beside the hidden state, by token
+  const float* side;          // an input of each layer beside the hidden state, by token
+  bool wants_results = true;  // or it only writes the state
 
  private:
   std::vector<long> turn_offsets_;

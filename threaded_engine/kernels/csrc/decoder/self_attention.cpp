@@ -3,7 +3,8 @@
 namespace te {
 
 void SelfAttention::place(Layout& layout) {
-  require(head_dim > 0 && window >= 0, "attention needs a positive head_dim, and a window from 0 up");
+  require(head_dim > 0 && window >= 0 && first_seen >= 0,
+          "attention needs a positive head_dim, and a window from 0 up");
   require(key || (0 <= source && source < std::ssize(layout.key_places)),
           "shared keys must come from an earlier layer");
   const long key_heads = key ? key->outputs() / head_dim : layout.key_places[source].key_heads;
@@ -70,8 +71,7 @@ void SelfAttention::project(Pass& pass, const float* x, float* queries) const {
   pass.each_row(4 * size, [&](long r) { store(pass, pass.rows[r], keys + r * size, values + r * size); });
   if (!narrows) return;
   const std::vector<long> kept = pass.keep_wanted_rows();
-  multiply(pass.pool,
-           pass.input([&](long r, float*) { return x + kept[r] * pass.layout.hidden; }), query,
+  multiply(pass.pool, pass.input([&](long r, float*) { return x + kept[r] * pass.layout.hidden; }), query,
            queries);
 }
 
@@ -108,7 +108,7 @@ void SelfAttention::mix(const Pass& pass, float* queries, float* results) const 
     const Pass::Row& row = pass.rows[r];
     const Segment& segment = *row.segment;
     const long base = segment.pages[keys_at.paging].first_position, next = row.position + 1;
-    const long first = window ? std::max(0L, next - window) : 0;
+    const long first = std::max(std::min(first_seen, row.position), window ? next - window : 0);
     const long end =
         looks_ahead ? std::clamp<long>(pass.step.horizons[row.token], next, segment.position + segment.tokens)
                     : next;

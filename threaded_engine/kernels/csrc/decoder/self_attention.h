@@ -17,6 +17,7 @@ struct SelfAttention {
   std::vector<float> sinks;  // per head, or empty
   bool gated;                // each head's query is followed by a gate for its result
   bool sees_whole_images;    // see Step::horizons
+  long first_seen;           // a position before this one is seen only by itself
 
   // Set by `place`.
   Heads heads = {};

@@ -39,6 +39,16 @@ Segment SequenceState::extend(long tokens, long wanted, long tentative) {
   return segment;
 }
 
+SequenceState SequenceState::sketch() const {
+  SequenceState sketch({shape_.pagings});
+  sketch.length_ = length_, sketch.pages_ = pages_;
+  for (Pages& pages : sketch.pages_) {
+    const bool is_ours = !pages.held.empty() && pages.held.back().use_count() == 2;
+    if (is_ours) pages.held.back() = std::make_shared<std::shared_ptr<Mapping>>(*pages.held.back());
+  }
+  return sketch;
+}
+
 SequenceState::Shared SequenceState::allocate(size_t bytes) {
   auto mapping = std::make_shared<Mapping>(bytes);
   mapping->prefer_huge_pages();

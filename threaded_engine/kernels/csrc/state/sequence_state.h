@@ -63,6 +63,9 @@ class SequenceState {
 
   void truncate(long length);
   Segment extend(long tokens, long wanted, long tentative);
+  // Its pages alone, to try further tokens on. They go past the end of this state's last page without
+  // copying it, so the sketch must be done with before this state is extended.
+  SequenceState sketch() const;
 
  private:
   // Sequences share the outer pointer and steps hold the inner one, so only sequences count as sharers.

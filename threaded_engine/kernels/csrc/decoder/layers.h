@@ -1,0 +1,45 @@
+// Blocks put together into the layers of a model.
+#pragma once
+
+#include "decoder/block.h"
+
+namespace te {
+
+// y = after(block(before(x)))
+struct Normed {
+  std::optional<Norm> before;
+  Block block;
+  std::optional<Norm> after;
+
+  void place(Layout&);
+  void run(Pass&, const float* x, float* y) const;
+};
+
+// y = first(x) + second(x)
+struct Sum {
+  Block first, second;
+
+  void place(Layout&);
+  void run(Pass&, const float* x, float* y) const;
+};
+
+// hidden = (hidden + block(hidden) * gain) * scale
+struct Residual {
+  Block block;
+  float gain, scale;
+};
+
+struct Layers {
+  std::vector<Residual> residuals;
+  Norm final_norm;
+
+  // Set by `place`.
+  size_t writing = 0;  // the residuals after this many leave the state alone
+  long writers = 0;    // of the layout, up to there
+
+  void place(Layout&);
+  // Leaves the normed hidden states in the pass, which keeps only its wanted rows once the state is written.
+  void run(Pass&) const;
+};
+
+}  // namespace te
