@@ -18,6 +18,7 @@ from .execution.probe import probe
 from .execution.runner import MlxRunner, assert_owner
 from .loading import checkpoints, estimates, tool_parsers
 from .loading.checkpoints import MlxCheckpoint
+from .mtp.network import HeadedNetwork
 from .vision.image_processor import MlxImageProcessor
 
 
@@ -50,6 +51,10 @@ class LocalBackend:
 
     def fetch(self, model: str, revision: str | None = None) -> Checkpoint:
         return checkpoints.fetch(model, revision)
+
+    def fetch_head(self, source: str, checkpoint: Checkpoint) -> Checkpoint:
+        assert isinstance(checkpoint, MlxCheckpoint)
+        return checkpoints.with_head(checkpoint, source)
 
     def fetch_adapter(self, source: str, checkpoint: Checkpoint) -> Adapter:
         return read_adapter(source, checkpoint)
@@ -87,17 +92,17 @@ class LocalBackend:
         assert isinstance(checkpoint, MlxCheckpoint)
         process_wide.default_device.hold(self, self._device)
         with checkpoint.state.unchanged():
-            network = Network(checkpoint, native=self._native)
+            network = (HeadedNetwork if checkpoint.head else Network)(checkpoint, native=self._native)
         try:
             process_wide.wire(network)
             yield
             yield from network.materialise(int(quantization[1:]) if quantization else 0, self._loaders, shard)
             yield
             forward, traits = yield from probe(network, checkpoint.vocab_size, checkpoint.context_length)
+            return MlxRunner(network, forward, traits, checkpoint.vocab_size)
         except BaseException:
             network.close()
             raise
-        return MlxRunner(network, forward, traits, checkpoint.vocab_size)
 
     def set_threads(self, count: int) -> None:
         assert_owner(self._owner)

@@ -53,7 +53,7 @@ def _check_additional_model(value: Any) -> str | list[str]:
 
 def _check_speculative_mode(value: Any) -> str:
     if isinstance(value, str) and value.lower() in ("eagle", "medusa"):
-        raise InvalidValue(f"{value!r} is not supported; use 'ngram' or 'small_draft'")
+        raise InvalidValue(f"{value!r} is not supported; use 'ngram', 'small_draft' or 'mtp'")
     return _SPECULATIVE_MODES.check(value)
 
 
@@ -105,7 +105,7 @@ def _only(default: int) -> Rule:
     return Rule(check, {"const": default})
 
 
-_SPECULATIVE_MODES = choice("disable", "ngram", "small_draft")
+_SPECULATIVE_MODES = choice("disable", "ngram", "small_draft", "mtp")
 
 
 @dataclass
@@ -159,7 +159,8 @@ class EngineConfig:
         Rule(_check_speculative_mode, _SPECULATIVE_MODES.schema), "Where drafted tokens come from."
     )
     additional_models: list[str | list[str]] | None = setting(
-        list_of(Rule(_check_additional_model, {"type": ["string", "array"]})), "The first is the draft model."
+        list_of(Rule(_check_additional_model, {"type": ["string", "array"]})),
+        "The draft model, then an MTP head that is saved alone.",
     )
     spec_draft_length: int | None = setting(integer(0, 64), "Tokens drafted per step; 0 adapts.")
 
@@ -271,8 +272,18 @@ def naming(entry: Entry) -> Iterator[None]:
 def draft_model(config: EngineConfig) -> str | None:
     if config.speculative_mode != "small_draft" or not config.additional_models:
         return None
-    first = config.additional_models[0]
-    return first if isinstance(first, str) else first[0]
+    return _additional_names(config)[0]
+
+
+def head_model(config: EngineConfig) -> str | None:
+    """Where the MTP head is: in the additional model that follows any draft model, or else in the model."""
+    if config.speculative_mode != "mtp":
+        return None
+    return next(iter(_additional_names(config)[draft_model(config) is not None :]), config.model)
+
+
+def _additional_names(config: EngineConfig) -> list[str]:
+    return [item if isinstance(item, str) else item[0] for item in config.additional_models or ()]
 
 
 def _as_keys(config: EngineConfig) -> dict[str, Any]:
@@ -300,8 +311,9 @@ def _checked(values: Mapping[str, Any], lines: Mapping[tuple[str, ...], int] | N
 def _keys_without_effect(config: EngineConfig) -> list[str]:
     fields = rules.fields_by_key(config)
     keys = [key for key in rules.values_of(config) if fields[key].metadata["doc"] == _NO_EFFECT]
-    if len(config.additional_models or ()) > (draft_model(config) is not None):
-        keys.append("additional_models (only the first is used, and only by speculative_mode 'small_draft')")
+    used = (draft_model(config) is not None) + (head_model(config) not in (None, config.model))
+    if len(config.additional_models or ()) > used:
+        keys.append("additional_models (beyond a draft model and an MTP head that other keys ask for)")
     return keys
 
 

@@ -186,6 +186,10 @@ class Runner(Protocol):
         """Start a step. After an exception, here or from its results, the rows' caches are fit only to
         be released."""
 
+    def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[list[int]]:
+        """With an MTP head: at most so many tokens to follow each row, whose one token is the one that its
+        cache's last step drew. A cache that has taken no such step gets none. The caches stay as they are."""
+
     def take_back(self, cache: CacheId) -> None:
         """Undo the cache's last row, which was `ahead`."""
 
@@ -225,6 +229,7 @@ class Checkpoint:
     tokenizer: Any  # a fast tokenizer of transformers
     chat_template: str | Mapping[str, str] | None
     vision: bool = False
+    head: str | None = None  # the model whose MTP head is loaded with it, which may be itself
     revision: str | None = None  # as the config pinned it
 
     def changed(self) -> bool:
@@ -246,6 +251,9 @@ class Backend(Protocol):
     def machine(self) -> Machine: ...
 
     def fetch(self, model: str, revision: str | None = None) -> Checkpoint: ...
+
+    def fetch_head(self, source: str, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with an MTP head: its own, if `source` is its name."""
 
     def fetch_adapter(self, source: str, checkpoint: Checkpoint) -> Adapter: ...
 

@@ -78,7 +78,8 @@ class Batcher:
             return
         for sequence in self.scheduler.running:
             self._forget_drafts(sequence)
-        self._speculator = Speculator(drafter, self._cost, settings.spec_draft_length) if drafter else None
+        length, apart = settings.spec_draft_length, traits.batching == "decode"
+        self._speculator = Speculator(drafter, self._cost, length, apart=apart) if drafter else None
 
     def add(self, request: OpenRequest) -> None:
         self.requests[request.prepared.request_id] = request

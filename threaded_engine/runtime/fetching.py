@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import TypeAlias
 
-from ..config.engine import EngineConfig, Entry, draft_model, entries, naming
+from ..config.engine import EngineConfig, Entry, draft_model, entries, head_model, naming
 from ..config.settings import check_fits
 from ..contracts.backend import Adapter, Backend, Checkpoint
 from ..contracts.progress import download_progress
@@ -53,18 +53,26 @@ def fetch_config(
 def _fetch(
     backend: Backend, downloading: Downloading, config: EngineConfig, serving: FetchedModel | None
 ) -> FetchedModel:
-    def fetch(name: str, revision: str | None, known: Checkpoint | None) -> Checkpoint:
+    def fetch(
+        name: str, revision: str | None, known: Checkpoint | None, head: str | None = None
+    ) -> Checkpoint:
         # A model whose folder has been removed may be in memory still, and then takes new settings.
         if (
             known
-            and (known.name, known.revision) == (name, revision)
+            and (known.name, known.revision, known.head) == (name, revision, head)
             and not (known.changed() and known.folder.exists())
         ):
             return known
         with downloading(name):
-            return backend.fetch(name, revision)
+            checkpoint = backend.fetch(name, revision)
+        if not head:
+            return checkpoint
+        with downloading(head):
+            return backend.fetch_head(head, checkpoint)
 
-    checkpoint = fetch(str(config.model), config.revision, serving.checkpoint if serving else None)
+    checkpoint = fetch(
+        str(config.model), config.revision, serving.checkpoint if serving else None, head_model(config)
+    )
     estimate, draft = backend.estimate(checkpoint, config.quantization), None
     if name := draft_model(config):
         draft = fetch(name, None, serving.draft if serving else None)

@@ -137,6 +137,9 @@ class _LeadingRunner:
     def attach(self, adapter: Adapter) -> Sliced[None]:
         raise AssertionError("an adapter is refused when it is fetched")
 
+    def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[list[int]]:
+        raise AssertionError("an MTP head is refused before the model is split")
+
     def take_back(self, cache: CacheId) -> None:
         raise AssertionError("no step is launched ahead")
 

@@ -54,6 +54,10 @@ class Rank(LocalBackend):
         if draft:  # it runs whole, on rank 0
             return whole
         assert isinstance(checkpoint, MlxCheckpoint)
+        if checkpoint.head:
+            raise ConfigError(
+                "speculative_mode 'mtp' does not run on several ranks; use 'ngram' or 'small_draft'"
+            )
         check_splits(checkpoint, len(self._hosts))
         return whole // len(self._hosts)
 

@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 
 from ..state.batch_views import Batch, Part
-from ..state.slots import Piece, State, adapters_of, token_ids
+from ..state.slots import Piece, State, adapters_of, keep_hidden, token_ids
 from ..state.stacks import arrange
 from ..state.stock import StockState
 from ..vision import encoder
-from .network import Network
+from .network import Network, Output
 
 # Up to this many unread tokens share the next pass: their logits cost less than a pass of their own.
 _SHORT_REPLAY = 8
@@ -113,21 +113,34 @@ class GeneralForward:
         # A stack alone needs no views, so the model may do what it likes with its keys.
         batch = None if first.stack and len(parts) == 1 else Batch(parts)
         with adapters_of(pieces).applied():
-            logits = network(token_ids(pieces)[:, None], batch.views if batch else first.layers, **inputs)
+            output = network(token_ids(pieces)[:, None], batch.views if batch else first.layers, **inputs)
         if batch:
             batch.finish()
             self.windowed |= batch.windowed
         for stack in stacks:
             stack.rows.advance()
-        return logits.squeeze(1)
+        return _by_token(output, pieces)
 
     def _run_alone(self, piece: Piece) -> mx.array:
         network = self._network
         with adapters_of([piece]).applied():
             inputs = encoder.image_inputs(network, piece) if piece.has_image else {}
-            if network.has_rope_index:
-                inputs["position_ids"] = mx.array(encoder.rope_positions(network, piece))[:, None]
-            return network(mx.array([piece.tokens]), piece.slot.cache.layers, **inputs)[0]
+            inputs |= position_inputs(network, piece)
+            return _by_token(network(mx.array([piece.tokens]), piece.slot.cache.layers, **inputs), [piece])
+
+
+def position_inputs(network: Network, piece: Piece) -> dict[str, Any]:
+    """For a pass of its own."""
+    if not network.has_rope_index:
+        return {}
+    return {"position_ids": mx.array(encoder.rope_positions(network, piece))[:, None]}
+
+
+def _by_token(output: Output, pieces: Sequence[Piece]) -> mx.array:
+    """The logits. The hidden states stay with the slots."""
+    if output.hidden is not None:
+        keep_hidden(pieces, output.hidden.flatten(0, 1), [piece.end - piece.start for piece in pieces])
+    return output.logits.flatten(0, 1)
 
 
 def _decodes(piece: Piece) -> bool:

@@ -14,7 +14,7 @@ from ...contracts.backend import Sliced, Traits
 from ...kernels import extension
 from ...kernels.fusion import FusedModel, Unfusable, family, fuse, is_known
 from ..adapters.applying import Choice
-from ..state.slots import Piece, adapters_of
+from ..state.slots import Piece, adapters_of, keep_hidden
 from ..vision import encoder
 from .network import Network
 from .trial import Trial, feed
@@ -29,13 +29,13 @@ class FusedForward:
     """Every token of the step in one native operation, on paged 16-bit KV."""
 
     def __init__(self, network: Network, model: FusedModel, embed: Callable[..., mx.array]) -> None:
-        self._network, self._model, self._embed = network, model, embed
+        self._network, self.model, self._embed = network, model, embed
 
     def new_cache(self) -> Any:
-        return self._model.decoder.new_state()
+        return self.model.decoder.new_state()
 
     def traits(self, weight_bytes: int) -> Traits:
-        decoder, page = self._model.decoder, extension().PAGE_TOKENS
+        decoder, page = self.model.decoder, extension().PAGE_TOKENS
         windows = dict(decoder.pagings)
         per_token = windows.pop(0, 0)
         held = max(windows) + page if windows else 0  # a window lets go of whole pages
@@ -45,17 +45,18 @@ class FusedForward:
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
         adapters = adapters_of(pieces)
-        ids, embeddings, places = self._inputs(pieces, adapters)
+        ids, embeddings, places = self.inputs(pieces, adapters)
         counts = [(piece.end - piece.start, piece.wanted, piece.row.tentative) for piece in pieces]
         states = [piece.slot.cache for piece in pieces]
-        with (adapters if self._model.calls_modules else Choice([])).applied():
-            hidden = self._model.hidden(ids, embeddings, states, counts, adapters=adapters.products, **places)
-        if not any(wanted := [piece.wanted for piece in pieces]):
+        with (adapters if self.model.calls_modules else Choice([])).applied():
+            hidden = self.model.hidden(ids, embeddings, states, counts, adapters=adapters.products, **places)
+        keep_hidden(pieces, hidden, wanted := [piece.wanted for piece in pieces])
+        if not any(wanted):
             return None, hidden
         heads = Choice.of_runs([piece.slot.adapter for piece in pieces], wanted)
-        return self._model.logits(hidden, heads.products), hidden
+        return self.model.logits(hidden, heads.products), hidden
 
-    def _inputs(
+    def inputs(
         self, pieces: Sequence[Piece], adapters: Choice
     ) -> tuple[mx.array, mx.array, dict[str, list[int]]]:
         ids, places = mx.array([token for piece in pieces for token in piece.tokens]), {}
@@ -103,10 +104,10 @@ def try_fused(network: Network, trial: Trial, *, masks_window: bool) -> Sliced[F
 
 
 def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Sliced[FusedForward]:
-    windows = [getattr(cache, "max_size", None) or 0 for cache in network.new_caches()]
+    windows = [getattr(cache, "max_size", None) or 0 for cache in network.model_caches()]
     if masks_window and not any(windows):
         raise Unfusable("its caches do not say which layers have a sliding window")
-    model = fuse(network.language_model, windows)
+    model = fuse(network.language_model, windows, network.head)
     fused = FusedForward(network, model, model.embed)
     found = yield from _answers(fused, trial)
     errors = _distances(found, trial.expected)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,8 +19,15 @@ from ..loading.crew import Crew
 from ..state.batch_views import RowArrays, attend_per_row
 
 
+class Output(NamedTuple):
+    logits: mx.array
+    hidden: mx.array | None = None  # the last, if a head drafts from it
+
+
 class Network:
     """Its weights are lazy until `materialise` has run."""
+
+    head: nn.Module | None = None  # see mtp/network.py
 
     def __init__(self, checkpoint: MlxCheckpoint, *, native: bool) -> None:
         self.checkpoint, self.native, self.vision = checkpoint, native, checkpoint.vision
@@ -58,6 +65,10 @@ class Network:
             yield from weights.materialise(self.model, self.language_model, bits, reading, native=self.native)
 
     @property
+    def weight_bytes(self) -> int:
+        return weights.weight_bytes(self.model)
+
+    @property
     def has_rope_index(self) -> bool:
         """Whether positions have three axes, and an image takes fewer of them than it has tokens."""
         return self.vision and hasattr(self.language_model, "get_rope_index")
@@ -70,13 +81,17 @@ class Network:
     def routed(self) -> contextlib.AbstractContextManager[None]:
         return routing.routed(self._replacements, eager=self._on_cpu)
 
-    def new_caches(self) -> list[Any]:
+    def model_caches(self) -> list[Any]:
         return self._caches.make_prompt_cache(self.language_model)
 
-    def __call__(self, ids: mx.array, caches: list[Any], **inputs: Any) -> mx.array:
+    def new_caches(self) -> list[Any]:
+        """All that a pass takes."""
+        return self.model_caches()
+
+    def __call__(self, ids: mx.array, caches: list[Any], **inputs: Any) -> Output:
         with self.routed():
             output = self.language_model(ids, cache=caches, **inputs)
-        return getattr(output, "logits", output)
+        return Output(getattr(output, "logits", output))
 
     def close(self) -> None:
         process_wide.wired_limit.release(self)

@@ -14,7 +14,6 @@ import mlx.core as mx
 from ...config.settings import Footprint
 from ...contracts.backend import Sliced, Traits
 from ...errors import EngineError
-from ..loading import weights
 from ..state.layers import Windowed, kind_of
 from ..state.slots import Slot
 from .forward import Forward, GeneralForward
@@ -45,7 +44,7 @@ def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forwa
             f"it makes {expected.shape[-1]} logits, but config.json gives vocab_size {vocab_size}"
         )
 
-    footprint = Footprint(weights.weight_bytes(network.model), 0) + slots[0].cache.footprint()
+    footprint = Footprint(network.weight_bytes, 0) + slots[0].cache.footprint()
     tolerance = 2e-3 if expected.dtype == mx.float32 else 5e-2
     first_rows = mx.array([0, len(following[0])])
     trial = Trial(seen, following, expected)

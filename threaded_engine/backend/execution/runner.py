@@ -23,6 +23,8 @@ from ...contracts.backend import (
 from ..adapters.applying import Attached
 from ..adapters.attaching import attach
 from ..adapters.reading import Lora
+from ..mtp.drafting import Drafting
+from ..mtp.network import HeadedNetwork
 from ..state.slots import Piece, Slot
 from ..streams import clear_cache
 from ..vision.encoder import ImageEncoder
@@ -49,6 +51,7 @@ class MlxRunner:
         self.traits, self.vocab_size = traits, vocab_size
         self._network, self._forward = network, forward
         self._encoder = ImageEncoder(network)
+        self._drafting = Drafting(network, forward) if isinstance(network, HeadedNetwork) else None
         self._slots: dict[CacheId, Slot] = {}
         self.adapters = weakref.WeakKeyDictionary[Adapter, Attached]()
         self._ids = itertools.count()
@@ -123,6 +126,10 @@ class MlxRunner:
 
         return results
 
+    def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[list[int]]:
+        assert self._drafting
+        return self._drafting(self._pieces(rows), lengths)
+
     def advance(self, rows: Sequence[Row]) -> mx.array | None:
         """The first half of a step, for ranks: the logits, if any row wants them."""
         logits, rest = self._build(self._pieces(rows))
@@ -158,4 +165,5 @@ class MlxRunner:
         self.adapters.clear()
         self._encoder.cache.clear()
         self._network.close()
+        self._drafting = None
         vars(self._forward).clear()

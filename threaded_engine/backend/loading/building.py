@@ -25,7 +25,7 @@ def build_model(checkpoint: MlxCheckpoint) -> tuple[nn.Module, Finder]:
     the files themselves. So each runs with its readers replaced."""
     config = copy.deepcopy(dict(checkpoint.translation.config))
     stored = checkpoint.weights.arrays()
-    find = _finder(checkpoint.weights, stored)
+    find = finder(checkpoint.weights, stored)
     arrays = weight_names.respell(stored, config, checkpoint.vision)
     readers = {"load_config": lambda _: config, "glob": SimpleNamespace(glob=lambda _: ["weights"])}
     if checkpoint.vision:
@@ -38,7 +38,7 @@ def build_model(checkpoint: MlxCheckpoint) -> tuple[nn.Module, Finder]:
     return model, find
 
 
-def _finder(source: WeightSource, arrays: dict[str, mx.array]) -> Finder:
+def finder(source: WeightSource, arrays: dict[str, mx.array]) -> Finder:
     # Weakly, or an array that a library builds another from would stay in memory.
     names = {id(array): (weakref.ref(array), name) for name, array in arrays.items()}
 

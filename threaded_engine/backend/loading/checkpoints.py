@@ -3,12 +3,13 @@
 import functools
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...contracts.backend import Checkpoint
 from ...errors import ConfigError
+from ..mtp.files import HeadFiles, check_family, check_shapes, own_head, separate_head
 from ..retrieval.families import keys_read
 from ..retrieval.recipe import Recipe, is_retriever, read_recipe
 from .crew import Crew, finish
@@ -31,6 +32,7 @@ class MlxCheckpoint(Checkpoint):
     weights: WeightSource
     state: FolderState  # whatever reads the folder later does so under `state.unchanged()`
     recipe: Recipe | None = None  # of an embedder or a reranker
+    head_files: HeadFiles | None = None
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -38,11 +40,13 @@ class MlxCheckpoint(Checkpoint):
         return self.translation.text
 
     def changed(self) -> bool:
-        return self.state.changed()
+        return self.state.changed() or bool(self.head_files and self.head_files.state.changed())
 
     def digest(self) -> str:
-        with self.state.unchanged():
-            return finish(digest(self.weights.files, Crew()))
+        """A head's files count apart, even if they are the model's: it adds to a sequence's state."""
+        head = self.head_files
+        with self.state.unchanged(), (head or self).state.unchanged():
+            return finish(digest([*self.weights.files, *(head.weights.files if head else ())], Crew()))
 
 
 def fetch(model: str, revision: str | None = None) -> MlxCheckpoint:
@@ -56,6 +60,18 @@ def fetch(model: str, revision: str | None = None) -> MlxCheckpoint:
     if (folder / "adapter_config.json").exists():
         logger.warning("%s: the adapter of its adapter_config.json is not applied to its weights", model)
     return checkpoint
+
+
+def with_head(checkpoint: MlxCheckpoint, source: str) -> MlxCheckpoint:
+    """`source` is the model itself, or names a head that has been saved alone."""
+    model, folder = checkpoint.name, checkpoint.folder
+    check_family(model, folder, checkpoint.config)
+    if source == model:
+        files = own_head(model, folder, checkpoint.weights, checkpoint.state)
+    else:
+        files = separate_head(source)
+    check_shapes(files, source, checkpoint.config)
+    return replace(checkpoint, head=source, head_files=files)
 
 
 def _vet(model: str, folder: Path) -> None:

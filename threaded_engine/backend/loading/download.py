@@ -60,6 +60,13 @@ def _is_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name
 
 
+def fetch_beside(model: str, folder: Path, patterns: list[str]) -> None:
+    """Adds to a download the files of this kind that it has on the Hub, if that can be reached."""
+    if not os.path.exists(os.path.expanduser(model)):
+        with contextlib.suppress(ConfigError):
+            _fetch_files(model, folder.name, patterns)
+
+
 def _snapshot(repo: str, revision: str | None) -> Path:
     """Where the Hugging Face cache would have it. The library's own look-up is slow to import."""
     home, commit = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}"), revision or "main"

@@ -31,6 +31,9 @@ def estimate(checkpoint: MlxCheckpoint, quantization: str | None) -> Footprint:
     key_heads = max(key_heads) if isinstance(key_heads, list) else key_heads
     per_layer, (whole, windowed) = 2 * key_heads * head_dim * _KV_ITEM_BYTES, _attention_layers(config)
     window = config.get("sliding_window") or 0 if windowed else 0
+    if head := checkpoint.head_files:
+        weight_bytes += 0 if head.weights is checkpoint.weights else head.weights.nbytes
+        whole += 1
     return Footprint(weight_bytes, whole * per_layer, 0, windowed * per_layer, window)
 
 

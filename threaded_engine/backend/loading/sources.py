@@ -45,13 +45,13 @@ class Contents(NamedTuple):
 
 
 class Safetensors:
-    """The safetensors files of a folder. Making it reads their headers."""
+    """The safetensors files of a folder, or only these `files`. Making it reads their headers."""
 
     quantised_as: str | None = None
     stands_in = False
 
-    def __init__(self, model: str, folder: Path) -> None:
-        paths, index = weight_files(folder), read_index(folder)
+    def __init__(self, model: str, folder: Path, files: Sequence[Path] = ()) -> None:
+        paths, index = list(files) or weight_files(folder), read_index(folder)
         if not paths:
             raise ConfigError(f"{model} has no .safetensors weights; convert it with mlx_lm.convert")
         if missing := [path for path in paths if not path.exists()]:

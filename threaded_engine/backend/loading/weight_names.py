@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 _NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")
-_ONE_EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)\.(\w+_proj\.weight)")
+_ONE_EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)\.(\w+_proj\.(?:weight|scales|biases))")
 _BARE_TOWER = re.compile(r"\bvision_tower\.(?=embeddings|encoder|head|post_layernorm|pre_layrnorm)")
 
 
@@ -18,7 +18,7 @@ def respell(arrays: dict[str, mx.array], config: Mapping[str, Any], vision: bool
     if config["model_type"] == "gpt2":
         return {name.removeprefix("transformer."): array for name, array in arrays.items()}
     if config["model_type"] == "qwen3_5_moe" and not vision:
-        return _with_stacked_experts(arrays)
+        return with_stacked_experts(arrays)
     if (config.get("vision_config") or {}).get("model_type") in _NESTED_TOWERS:
         return {_BARE_TOWER.sub("vision_tower.vision_model.", name): array for name, array in arrays.items()}
     return arrays
@@ -31,7 +31,7 @@ def _as_linear_experts(name: str, array: mx.array) -> tuple[str, mx.array]:
     return name, array
 
 
-def _with_stacked_experts(arrays: dict[str, mx.array]) -> dict[str, mx.array]:
+def with_stacked_experts(arrays: dict[str, mx.array]) -> dict[str, mx.array]:
     stacks: dict[str, dict[int, mx.array]] = defaultdict(dict)
     rest = {}
     for name, array in arrays.items():

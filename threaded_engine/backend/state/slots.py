@@ -1,7 +1,8 @@
 """What the runner keeps for each sequence."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
@@ -49,10 +50,17 @@ class Slot:
     positions: NDArray[np.int32] | None = None  # of the prompt, if rope has three axes
     drawn: tuple[mx.array, int] | None = None  # the tokens that its last step drew, and its place there
     adapter: Attached | None = None
+    # The hidden states of its last pass, if that gave logits, and by how much its rows there are offset.
+    hidden: tuple[mx.array, int] | None = None
 
     @property
     def length(self) -> int:
         return self.cache.length
+
+    def hidden_between(self, start: int, end: int) -> mx.array:
+        assert self.hidden
+        rows, offset = self.hidden
+        return rows[start + offset : end + offset]
 
 
 class Piece(NamedTuple):
@@ -68,6 +76,13 @@ class Piece(NamedTuple):
     def whole(cls, slot: Slot, row: Row) -> "Piece":
         return cls(slot, row, row.start, row.start + len(row.tokens), row.wanted)
 
+    def after(self, earlier: list[int]) -> "Piece":
+        """With the tokens that come before it in front."""
+        if not earlier:
+            return self
+        row = replace(self.row, start=self.start - len(earlier), tokens=earlier + self.tokens)
+        return self._replace(row=row, start=row.start)
+
     @property
     def tokens(self) -> list[int]:
         return self.row.tokens[self.start - self.row.start : self.end - self.row.start]
@@ -82,6 +97,12 @@ def adapters_of(pieces: Sequence[Piece]) -> Choice:
     return Choice.of_runs(
         [piece.slot.adapter for piece in pieces], [piece.end - piece.start for piece in pieces]
     )
+
+
+def keep_hidden(pieces: Sequence[Piece], rows: mx.array, counts: Sequence[int]) -> None:
+    """`rows` has the hidden states of so many of each piece's last positions."""
+    for piece, end in zip(pieces, itertools.accumulate(counts), strict=True):
+        piece.slot.hidden = (rows, end - piece.end) if piece.wanted else None
 
 
 def token_ids(pieces: Sequence[Piece]) -> mx.array:

@@ -1,7 +1,6 @@
 """One sequence's state, in the caches that the model's own code uses."""
 
 import copy
-import dataclasses
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -116,10 +115,7 @@ class StockState:
         self.length, self._checkpoint = piece.end, None
         if self.steps_apart:
             self.steps_apart = _STEPS_APART if piece.end - piece.start > 1 else self.steps_apart - 1
-        if not unread:
-            return piece
-        row = dataclasses.replace(piece.row, start=piece.start - len(unread), tokens=unread + piece.tokens)
-        return piece._replace(row=row, start=row.start)
+        return piece.after(unread)
 
     def protect(self, piece: Piece) -> None:
         """Call before the pass that holds a step's tentative tokens."""

@@ -16,6 +16,7 @@ from ..batcher import Batcher
 from ..reporter import Reporter
 from ..scheduling.sequence import OpenRequest
 from ..speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from ..speculation.head_drafter import HeadDrafter
 from .fetched import FetchedModel
 from .loads import Loads
 from .runners import Loader, Runners, Version, attach
@@ -180,6 +181,8 @@ class ServedModel:
         if mode == "small_draft" and self._runners.draft and fetched.draft:
             vocab_size = min(fetched.draft.vocab_size, fetched.checkpoint.vocab_size)
             return ModelDrafter(self._runners.draft, vocab_size)
+        if mode == "mtp" and self._runners.main:
+            return HeadDrafter(self._runners.main, fetched.checkpoint)
         return NgramDrafter() if mode == "ngram" else None
 
     def _configure(self) -> None:

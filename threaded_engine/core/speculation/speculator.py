@@ -32,9 +32,11 @@ class _Record:
 
 
 class Speculator:
-    """A `fixed_length` of 0 adapts to acceptance and to the measured cost of a step."""
+    """A `fixed_length` of 0 adapts to acceptance and to the measured cost of a step. With `apart`, a row that
+    has a draft cannot share the others' pass."""
 
-    def __init__(self, drafter: Drafter, cost: StepCost, fixed_length: int) -> None:
+    def __init__(self, drafter: Drafter, cost: StepCost, fixed_length: int, *, apart: bool = False) -> None:
+        self._apart = apart
         self.drafter, self.fixed_length, self._cost = drafter, fixed_length, cost
         self._records: dict[Sequence, dict[float, _Record]] = defaultdict(lambda: defaultdict(_Record))
         self._offers: dict[Sequence, Offer] = {}
@@ -100,6 +102,7 @@ class Speculator:
             rows_at[depth] += 1
             if depth == 1:
                 drafting += self._offers[sequence].setup_seconds * 2 / min(sequence.remaining, _HORIZON)
+                drafting += self._cost(1) if self._apart and rows_at[1] < rows else 0
             if (rate := tokens / (self._cost(rows + count) + drafting)) > best_rate:
                 best_count, best_rate = count, rate
         return best_count

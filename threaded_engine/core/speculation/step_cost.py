@@ -2,6 +2,8 @@
 
 import math
 
+_FADING = 0.997
+
 
 class StepCost:
     """Learns how long a step takes for a number of tokens: about the larger of the time to read the
@@ -17,6 +19,11 @@ class StepCost:
 
     def __call__(self, tokens: int) -> float:
         return math.cbrt(self._floor**3 + (self._per_token * tokens) ** 3) if tokens else 0
+
+    def fade(self) -> None:
+        """In place of a measurement. A cost that is too high would never be measured again otherwise."""
+        self._floor *= _FADING
+        self._per_token *= _FADING
 
     def observe(self, tokens: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)

@@ -1,0 +1,106 @@
+"""Finds the weights of a model's MTP head, without reading them. Runs on any thread."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import ConfigError
+from ..loading.download import fetch_beside, locate
+from ..loading.folder import FolderState, model_files, read_optional_json
+from ..loading.sources import Safetensors, WeightSource
+
+_FAMILIES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+_OWN_FOLDER = "qwen3_5_mtp"  # the model_type under which mlx-vlm saves a head alone
+# Where converters put a head, so that mlx-lm passes it over.
+_SIDE_FILES = ("*mtp*.safetensors", "mtp/*.safetensors", "*/mtp.safetensors")
+_FIRST_NORM = re.compile(r"(|(?:.+\.)?mtp\.)pre_fc_norm_embedding\.weight")
+
+
+class HeadFiles(NamedTuple):
+    weights: WeightSource
+    prefix: str  # of its weights' names
+    state: FolderState
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(shape) for name, shape in self.own(self.weights.shapes).items()}
+
+    def own(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
+        """The head's share, without the prefix."""
+        return {
+            name.removeprefix(self.prefix): value
+            for name, value in by_name.items()
+            if name.startswith(self.prefix)
+        }
+
+
+def check_family(model: str, place: Path, config: Mapping[str, Any]) -> None:
+    if config["model_type"] not in _FAMILIES:
+        raise ConfigError(
+            f"speculative_mode 'mtp' needs the MTP head of a Qwen3.5 model, and {model} is a "
+            f"{config['model_type']}; use 'ngram' or 'small_draft'"
+        )
+    if not place.is_dir():
+        raise ConfigError(
+            f"speculative_mode 'mtp' needs an MTP head, and none is read with a GGUF file such as {model}; "
+            "use the model's safetensors, or 'ngram'"
+        )
+
+
+def own_head(model: str, folder: Path, weights: WeightSource, state: FolderState) -> HeadFiles:
+    """Among the model's weights, or in a file beside them."""
+    if prefix := _prefix(weights):
+        return HeadFiles(weights, prefix, state)
+    if not _side_files(folder):
+        fetch_beside(model, folder, list(_SIDE_FILES))
+    state = FolderState(folder, _side_files)
+    for path in _side_files(folder):
+        with state.unchanged():
+            weights = Safetensors(model, folder, [path])
+        if (found := _prefix(weights)) is not None:
+            return HeadFiles(weights, found, state)
+    raise ConfigError(
+        f"speculative_mode is 'mtp', but {model} has no MTP head (no mtp.* weights). MLX's converters leave "
+        "it out: use the model as published, or name the folder that `mlx_vlm.convert --mtp` writes in "
+        "additional_models"
+    )
+
+
+def separate_head(name: str) -> HeadFiles:
+    def vet(folder: Path) -> None:
+        if not folder.is_dir() or read_optional_json(folder / "config.json").get("model_type") != _OWN_FOLDER:
+            raise ConfigError(
+                f"with speculative_mode 'mtp', additional_models names an MTP head, and {name} is none (its "
+                f"model_type is not {_OWN_FOLDER}); remove it to draft with the model's own head"
+            )
+
+    folder = locate(name, None, vet)
+    vet(folder)
+    state = FolderState(folder, model_files)
+    with state.unchanged():
+        weights = Safetensors(name, folder)
+    if (prefix := _prefix(weights)) is None:
+        raise ConfigError(f"{name} has no weights of an MTP head")
+    return HeadFiles(weights, prefix, state)
+
+
+def check_shapes(files: HeadFiles, name: str, config: Mapping[str, Any]) -> None:
+    """Loading checks the rest."""
+    shapes = files.shapes
+    if (width := shapes["pre_fc_norm_embedding.weight"]) != [config["hidden_size"]]:
+        raise ConfigError(
+            f"the MTP head of {name} belongs to another model: its hidden size is {width[-1]}, "
+            f"not {config['hidden_size']}"
+        )
+    if any(weight.startswith("layers.1.") for weight in shapes):
+        raise ConfigError(f"the MTP head of {name} has several layers, and only one is supported")
+
+
+def _prefix(weights: WeightSource) -> str | None:
+    return next((match[1] for name in weights.shapes if (match := _FIRST_NORM.fullmatch(name))), None)
+
+
+def _side_files(folder: Path) -> list[Path]:
+    found = {path for pattern in _SIDE_FILES for path in folder.glob(pattern)}
+    return sorted(path for path in found if not path.name.startswith("."))

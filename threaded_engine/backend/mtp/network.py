@@ -1,0 +1,67 @@
+"""A model with its head, which keeps up with every pass."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from ...contracts.backend import Sliced
+from ...kernels.fusion import text_model
+from ..execution.network import Network, Output
+from ..loading import weights
+from ..loading.checkpoints import MlxCheckpoint
+from ..loading.crew import Crew
+from .building import build_head
+from .head import Head
+
+
+class HeadedNetwork(Network):
+    """Two caches follow the model's own: the head's keys and values, and the last hidden state."""
+
+    head: Head
+
+    def __init__(self, checkpoint: MlxCheckpoint, *, native: bool) -> None:
+        super().__init__(checkpoint, native=native)
+        files = checkpoint.head_files
+        assert files
+        self._files, self._text = files, text_model(self.language_model)
+        with files.state.unchanged():
+            self.head, self._find_head_table = build_head(checkpoint, files, self._text, native=native)
+
+    def materialise(
+        self, bits: int, threads: int, shard: Callable[[Network], None] | None = None
+    ) -> Sliced[None]:
+        """Each by itself, so that the model is quantised just as it is without a head."""
+        yield from super().materialise(bits, threads, shard)
+        source = dataclasses.replace(self.checkpoint, weights=self._files.weights, state=self._files.state)
+        reading = weights.Reading(source, self._find_head_table, Crew(threads), True)
+        with source.state.unchanged():
+            yield from weights.materialise(self.head, self.head, bits, reading, native=self.native)
+
+    @property
+    def weight_bytes(self) -> int:
+        return super().weight_bytes + weights.weight_bytes(self.head)
+
+    def new_caches(self) -> list[Any]:
+        return [*self.model_caches(), self._caches.KVCache(), self._caches.ArraysCache(1)]
+
+    def __call__(self, ids: mx.array, caches: list[Any], **inputs: Any) -> Output:
+        with self.routed():
+            hidden = self._text.model(ids, cache=caches[:-2], **inputs)
+            embeddings = inputs.pop("inputs_embeds", None)
+            self.head.record(
+                self.embed(ids) if embeddings is None else embeddings, hidden, caches[-2:], **inputs
+            )
+            return Output(self.logits(hidden), hidden)
+
+    def embed(self, ids: mx.array) -> mx.array:
+        return self._text.model.embed_tokens(ids)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        text = self._text
+        return text.lm_head(hidden) if "lm_head" in text else text.model.embed_tokens.as_linear(hidden)
+
+    def close(self) -> None:
+        super().close()
+        weights.discard(self.head)
