@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ...kernels import extension
 from ..loading.checkpoints import MlxCheckpoint
@@ -46,7 +47,8 @@ class _Rows(nn.Embedding):
     """Stays unpacked: no product reads it, and a packed row lies in as many cache lines as it has values."""
 
     def __call__(self, ids: mx.array) -> mx.array:
-        return self.weight[ids].astype(mx.float32)
+        mx.eval(table := self.weight.view(mx.uint8))  # MLX's own gather copies value by value
+        return mx.array(np.asarray(table)[np.asarray(ids)]).view(self.weight.dtype).astype(mx.float32)
 
 
 def _bare(name: str) -> str:
