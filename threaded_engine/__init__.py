@@ -12,7 +12,7 @@ from .config.generation import GenerationConfig
 from .contracts.debug import register_debug_func
 from .contracts.output import RequestOutput, RequestStreamState, TokenLogprob, ToolCall, ToolCallDelta
 from .contracts.progress import LoadProgress
-from .contracts.request import ChatData, ImageData, Request, TextData, TokenData
+from .contracts.request import ChatData, EmbedData, ImageData, Request, RerankData, TextData, TokenData
 from .contracts.trace import EventTraceRecorder
 from .errors import ConfigError, EngineError, OverloadedError, RequestError
 
@@ -21,6 +21,7 @@ __all__ = [
     "AsyncOutputStream",
     "ChatData",
     "ConfigError",
+    "EmbedData",
     "Engine",
     "EngineConfig",
     "EngineError",
@@ -36,6 +37,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputCollector",
     "RequestStreamState",
+    "RerankData",
     "TextData",
     "ThreadedEngine",
     "TokenData",

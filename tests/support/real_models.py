@@ -13,6 +13,8 @@ from threaded_engine.kernels import extension
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests/reference"
 TEXT_CASES = json.loads((REFERENCE / "smollm2-135m.json").read_text())["cases"]

@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Self, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..config.engine import EngineConfig
 from ..contracts.output import RequestOutput
 from ..contracts.progress import OnProgress
+from ..contracts.request import EmbedData, RerankData
 from ..contracts.trace import EventTraceRecorder
 from ..errors import RequestError
 from .batch import RETRY_SECONDS, Asking, Batch, Completed, Feed, check_prompts, final_outputs
@@ -18,6 +22,7 @@ from .bridges import Lookahead, in_thread, on_new_thread, on_this_loop
 from .collector import RequestOutputCollector
 from .interface import OnResult
 from .prompts import GenerationOptions, Options, Prompt, as_chat, one_choice
+from .retrieval import Retrieval, embeddings_of, scores_of
 from .session import ConfigSource, Session, to_config
 from .streams import AsyncOutputStream
 
@@ -189,6 +194,36 @@ class AsyncEngine:
             feed.batch.leave()
             source.close()
             outputs.close()
+
+    async def embed(
+        self,
+        texts: Sequence[str],
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        priority: int = 0,
+    ) -> NDArray[np.float32]:
+        data = await in_thread(
+            lambda: EmbedData(texts, dimensions=dimensions, truncate=truncate, prompt_name=prompt_name)
+        )
+        return embeddings_of(await self._complete([data], lambda: Retrieval(model, priority), numbered=False))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        priority: int = 0,
+    ) -> list[float]:
+        data = await in_thread(
+            lambda: RerankData(query, documents, truncate=truncate, prompt_name=prompt_name)
+        )
+        return scores_of(await self._complete([data], lambda: Retrieval(model, priority), numbered=False))
 
     async def tokenize(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> list[int]:
         return await in_thread(lambda: self._session.engine.tokenize(Options(generation).request(prompt)))

@@ -3,17 +3,22 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Literal, Self, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..config.engine import EngineConfig
 from ..contracts.output import RequestOutput
 from ..contracts.progress import OnProgress
+from ..contracts.request import EmbedData, RerankData
 from ..contracts.trace import EventTraceRecorder
 from .batch import RETRY_SECONDS, Asking, Batch, Completed, Feed, check_prompts, final_outputs
 from .inbox import Inbox
 from .interface import OnResult
 from .prompts import GenerationOptions, Options, Prompt, as_chat, one_choice
+from .retrieval import Retrieval, embeddings_of, scores_of
 from .session import ConfigSource, Session, to_config
 from .streams import OutputStream
 
@@ -128,6 +133,34 @@ class Engine:
                 yield from collect(None)
         finally:
             feed.batch.leave()
+
+    def embed(
+        self,
+        texts: Sequence[str],
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        priority: int = 0,
+    ) -> NDArray[np.float32]:
+        """A row for each text. One that is too long for the model is refused, unless `truncate`."""
+        data = EmbedData(texts, dimensions=dimensions, truncate=truncate, prompt_name=prompt_name)
+        return embeddings_of(self._complete([data], Retrieval(model, priority), numbered=False))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        priority: int = 0,
+    ) -> list[float]:
+        """A score from 0 to 1 for each document, in their order."""
+        data = RerankData(query, documents, truncate=truncate, prompt_name=prompt_name)
+        return scores_of(self._complete([data], Retrieval(model, priority), numbered=False))
 
     def tokenize(self, prompt: Prompt, **generation: Unpack[GenerationOptions]) -> list[int]:
         """The token ids of the prompt that `generate` would run."""

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..config.settings import Footprint, Machine
-from ..contracts.backend import Adapter, Checkpoint, ImageProcessor, Runner, Sliced, ToolFormat
+from ..contracts.backend import Adapter, Checkpoint, Encoder, ImageProcessor, Runner, Sliced, ToolFormat
 from ..contracts.debug import call_debug_func
 from ..errors import ConfigError
 from ..kernels import extension
@@ -19,6 +19,7 @@ from .execution.runner import MlxRunner, assert_owner
 from .loading import checkpoints, estimates, tool_parsers
 from .loading.checkpoints import MlxCheckpoint
 from .mtp.network import HeadedNetwork
+from .retrieval.encoder import MlxEncoder
 from .vision.image_processor import MlxImageProcessor
 
 
@@ -103,6 +104,19 @@ class LocalBackend:
         except BaseException:
             network.close()
             raise
+
+    def load_encoder(self, checkpoint: Checkpoint, quantization: str | None) -> Sliced[Encoder]:
+        assert_owner(self._owner)
+        assert isinstance(checkpoint, MlxCheckpoint)
+        process_wide.default_device.hold(self, self._device)
+        encoder = MlxEncoder(checkpoint, native=self._native)
+        try:
+            process_wide.wire(encoder)
+            yield from encoder.load(int(quantization[1:]) if quantization else 0, self._loaders)
+        except BaseException:
+            encoder.close()
+            raise
+        return encoder
 
     def set_threads(self, count: int) -> None:
         assert_owner(self._owner)

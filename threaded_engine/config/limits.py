@@ -26,6 +26,11 @@ UNBROKEN_TEXT = Limit(1_048_576, "characters that the tokenizer cannot take in p
 STOP_STRINGS = Limit(1_024, "strings")
 STOP_STRING = Limit(1_024, "characters in one string")
 
+# These apply to a request that embeds or reranks.
+TEXTS = Limit(1_000_000, "texts")
+PASSAGE_TOKENS = Limit(100_000_000, "tokens")
+VECTOR_VALUES = Limit(500_000_000, "numbers in its vectors")
+
 # These apply to a schema that a grammar enforces.
 SCHEMA = Limit(1_000_000, "bytes")
 SCHEMA_DEPTH = Limit(256, "levels of nesting and $refs")

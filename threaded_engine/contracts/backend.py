@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..config.settings import Footprint, Machine
+from .retrieval import Passage, Retriever, Task
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -142,7 +143,7 @@ class Traits:
     """What loading and probing a model found out."""
 
     footprint: Footprint
-    batching: str  # fused, ragged, decode or single: see backend/execution/probe.py
+    batching: str  # fused, ragged, decode or single: see backend/execution/probe.py; packed for an Encoder
     # A cache up to this long can go back to any position: 0 with recurrent layers, else the least window.
     reach: int = sys.maxsize
     page_tokens: int = 0  # a fork shares its whole pages of this many positions for good; 0 if none
@@ -196,6 +197,18 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Encoder(Protocol):
+    """A loaded embedder or reranker. It keeps nothing between passes. Only the owner thread may use it."""
+
+    traits: Traits
+
+    def encode(self, passages: Sequence[Passage]) -> Sliced[NDArray[np.float32]]:
+        """A row for each: its vector, or its logit."""
+
+    def close(self) -> None: ...
+
+
 class ToolFormat(NamedTuple):
     """How a model writes a tool call. `end` is empty if a call runs to the end of the output."""
 
@@ -231,6 +244,11 @@ class Checkpoint:
     vision: bool = False
     head: str | None = None  # the model whose MTP head is loaded with it, which may be itself
     revision: str | None = None  # as the config pinned it
+    retriever: Retriever | None = None  # of an embedder or a reranker
+
+    @property
+    def task(self) -> Task:
+        return self.retriever.task if self.retriever else "generate"
 
     def changed(self) -> bool:
         """Whether its files are no longer the ones that were fetched. If so, it cannot be loaded."""
@@ -279,6 +297,9 @@ class Backend(Protocol):
     def load(
         self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False
     ) -> Sliced[Runner]: ...
+
+    def load_encoder(self, checkpoint: Checkpoint, quantization: str | None) -> Sliced[Encoder]:
+        """For a checkpoint with a `retriever`. It runs whole, on rank 0."""
 
     def set_threads(self, count: int) -> None: ...
 

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypedDict
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..errors import ConfigError
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "abort", "error"]
@@ -71,6 +74,9 @@ class RequestOutput:
     first_prompt_token_bytes: bytes | None = None  # with them, since that token has no entry
     new_tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)  # at most one a call
     parsed: Any = None  # from Engine and AsyncEngine, if response_format was a Pydantic class
+    # Once a request to embed or to rerank has ended with `stop`: a row for each text, or a score from 0 to 1.
+    embeddings: NDArray[np.float32] | None = field(default=None, compare=False)
+    scores: list[float] | None = None
 
 
 RequestStreamCallback: TypeAlias = Callable[[list[RequestOutput]], object]

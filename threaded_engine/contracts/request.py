@@ -1,14 +1,17 @@
 """What a host sends."""
 
+import itertools
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from ..config import limits
 from ..config.generation import GenerationConfig
 from ..errors import RequestError
+from .retrieval import Task
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -87,7 +90,49 @@ class ChatData:
             raise RequestError("parallel_tool_calls must be True or False")
 
 
-Data: TypeAlias = TextData | TokenData | ImageData | ChatData
+@dataclass(frozen=True)
+class EmbedData:
+    """Texts for an embedder. A TokenData is read as it is: no special token or prompt is added.
+
+    `dimensions` keeps the first so many values of each vector. `prompt_name` is one of the model's own
+    prompts, such as `query`, to put before each text.
+    """
+
+    texts: Sequence[str | TokenData]
+    _: KW_ONLY
+    dimensions: int | None = None
+    truncate: bool = False
+    prompt_name: str | None = None
+
+    subject: ClassVar[str] = "texts"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "texts", _texts(self.texts, self.subject, str | TokenData))
+        _check_reading(self.truncate, self.prompt_name)
+        size = self.dimensions
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+            raise RequestError(f"dimensions must be a whole number from 1 up, not {size!r:.80}")
+
+
+@dataclass(frozen=True)
+class RerankData:
+    """Documents for a reranker to score against a query."""
+
+    query: str
+    documents: Sequence[str]
+    _: KW_ONLY
+    truncate: bool = False
+    prompt_name: str | None = None
+
+    subject: ClassVar[str] = "documents"
+
+    def __post_init__(self) -> None:
+        _check_text(self.query, "query", str)
+        object.__setattr__(self, "documents", _texts(self.documents, self.subject, str))
+        _check_reading(self.truncate, self.prompt_name)
+
+
+Data: TypeAlias = TextData | TokenData | ImageData | ChatData | EmbedData | RerankData
 
 
 @dataclass(frozen=True)
@@ -109,16 +154,20 @@ class Request:
         limits.PARTS.check(len(self.inputs) if isinstance(self.inputs, list | tuple) else 0, "inputs")
         if not _is_list_of(self.inputs, Data):
             raise RequestError(
-                "inputs must be a list of TextData, TokenData and ImageData, or of one ChatData"
+                "inputs must be a list of TextData, TokenData and ImageData, "
+                "or of one ChatData, EmbedData or RerankData"
             )
         if not self.inputs:
             raise RequestError("the prompt is empty: inputs has no items")
-        if len(self.inputs) > 1 and any(isinstance(item, ChatData) for item in self.inputs):
-            raise RequestError("a ChatData must be the only item of inputs")
+        for item in self.inputs if len(self.inputs) > 1 else ():
+            if isinstance(item, ChatData | EmbedData | RerankData):
+                raise RequestError(f"a {type(item).__name__} must be the only item of inputs")
         if len(self.inputs) > 1 and any(isinstance(item, TextData) and item.suffix for item in self.inputs):
             raise RequestError("a TextData with a suffix must be the only item of inputs")
         if not isinstance(self.generation_config, GenerationConfig | None):
             raise RequestError("generation_config must be a GenerationConfig or None")
+        if self.task != "generate" and self.generation_config not in (None, GenerationConfig()):
+            raise RequestError(f"a request to {self.task} generates nothing; leave out generation_config")
         if not isinstance(self.priority, int) or isinstance(self.priority, bool):
             raise RequestError(f"priority must be an integer, not {self.priority!r}")
         for key, name in (("model", self.model), ("adapter", self.adapter)):
@@ -126,6 +175,52 @@ class Request:
                 raise RequestError(f"{key} must be a name or None, not {type(name).__name__}")
         object.__setattr__(self, "inputs", list(self.inputs))
 
+    @property
+    def task(self) -> Task:
+        first = self.inputs[0]
+        return (
+            "embed"
+            if isinstance(first, EmbedData)
+            else "rerank"
+            if isinstance(first, RerankData)
+            else "generate"
+        )
+
 
 def _is_list_of(items: object, kind: Any) -> bool:
     return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)
+
+
+def _texts(given: object, name: str, kind: Any) -> list[Any]:
+    """One text is taken as a list of one, and never as its characters."""
+    if isinstance(given, kind):
+        given = [given]
+    if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping | Set):
+        raise RequestError(f"{name} must be a list of strings, not {type(given).__name__}")
+    texts = list(itertools.islice(given, limits.TEXTS.most + 1))
+    limits.TEXTS.check(len(given) if isinstance(given, Sized) else len(texts), "the request")
+    if not texts:
+        raise RequestError(f"{name} is empty: give at least one text")
+    for index, text in enumerate(texts):
+        _check_text(text, f"{name}[{index}]", kind)
+    return texts
+
+
+def _check_text(text: object, name: str, kind: Any) -> None:
+    if not isinstance(text, kind):
+        raise RequestError(f"{name} must be a string, not {type(text).__name__}")
+    if isinstance(text, str):
+        limits.TEXT.check(len(text), name)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"{name} is not valid Unicode: a lone surrogate at character {error.start}"
+            ) from None
+
+
+def _check_reading(truncate: object, prompt_name: object) -> None:
+    if not isinstance(truncate, bool):
+        raise RequestError(f"truncate must be True or False, not {truncate!r:.80}")
+    if not isinstance(prompt_name, str | None):
+        raise RequestError(f"prompt_name must be a name or None, not {type(prompt_name).__name__}")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Task: TypeAlias = Literal["generate", "embed", "rerank"]
+ROLES: dict[Task, str] = {"generate": "a language model", "embed": "an embedder", "rerank": "a reranker"}
 
 
 @dataclass(frozen=True)

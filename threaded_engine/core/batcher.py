@@ -6,6 +6,7 @@ not wait for Python. A sequence that turns out to have ended takes its part in t
 
 import contextlib
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -80,6 +81,34 @@ class Batcher:
             self._forget_drafts(sequence)
         length, apart = settings.spec_draft_length, traits.batching == "decode"
         self._speculator = Speculator(drafter, self._cost, length, apart=apart) if drafter else None
+
+    @property
+    def running(self) -> int:
+        return len(self.scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return self.scheduler.waiting
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.caches.prefixes.bytes
+
+    def kv_bytes(self, footprint: Footprint) -> int:
+        """A page that sequences share counts once."""
+        running, traits = list(self.scheduler.running), self.runner.traits
+        pages = [page for sequence in running for page in sequence.pages]
+        shared = (len(pages) - len(set(pages))) * traits.page_tokens * traits.footprint.bytes_per_token
+        return sum(footprint.bytes_per_sequence + footprint.kv_bytes(s.length) for s in running) - shared
+
+    def shrink_caches(self, size: int) -> int:
+        before = self.cached_bytes
+        self.caches.prefixes.shrink(max_bytes=max(before - size, 0), max_entries=math.inf)
+        return before - self.cached_bytes
+
+    def clear_caches(self) -> None:
+        self.caches.clear()
+        self.runner.forget_images()
 
     def add(self, request: OpenRequest) -> None:
         self.requests[request.prepared.request_id] = request

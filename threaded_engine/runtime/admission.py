@@ -7,26 +7,15 @@ import orjson
 
 from ..config.engine import MAX_WAITING_BYTES
 from ..contracts.request import ChatData, Request
-from ..core.models.status import ModelInForce, ModelStatus, Status
+from ..core.models.status import ModelInForce, ModelStatus
 from ..errors import OverloadedError, RequestError, describe
-from ..text.frontend import Prepared
+from ..text.retrieval import AnyPrepared, PreparedTexts
 from .outbox import Outbox
 
 # What a prepared request holds, for each of its parts.
 _CHOICE_BYTES = 2048
 _TOKEN_BYTES = 48  # an int, its place in a list, and its key for the prefix cache
 _BYTES_PER_JSON_BYTE = 12
-
-
-def choose(status: Status, name: str | None) -> ModelStatus:
-    if name is None or status.config is None:
-        return status.default
-    if name not in (names := status.names):
-        raise RequestError(
-            f"there is no model named {name[:200]!r}; the models are {', '.join(map(repr, names))}",
-            code="model_not_found",
-        )
-    return status.models[names[name]]
 
 
 def accepting(status: ModelStatus, closed: str | None) -> ModelInForce:
@@ -58,8 +47,10 @@ def check_room(in_force: ModelInForce, outbox: Outbox) -> None:
         raise OverloadedError(f"the queue is full: max_waiting_bytes is {most_bytes}; try again later")
 
 
-def held_bytes(request: Request, prepared: Prepared) -> dict[Hashable, int]:
+def held_bytes(request: Request, prepared: AnyPrepared) -> dict[Hashable, int]:
     """An estimate, by part. A part that requests share has the same key in each."""
+    if isinstance(prepared, PreparedTexts):
+        return {prepared.request_id: prepared.nbytes}
     generation = request.generation_config
     schema = generation and generation.response_format
     others = generation and {**vars(generation), "response_format": None}

@@ -10,11 +10,13 @@ from ..config.engine import EngineConfig, Entry, draft_model, entries, head_mode
 from ..config.settings import check_fits
 from ..contracts.backend import Adapter, Backend, Checkpoint
 from ..contracts.progress import download_progress
+from ..contracts.retrieval import ROLES
 from ..core.models.fetched import FetchedConfig, FetchedModel, footprint_of
 from ..core.models.loads import Loads
 from ..core.models.status import Status
 from ..errors import ConfigError, EngineError, describe
 from ..text.frontend import Frontend
+from ..text.retrieval import RetrievalFrontend
 
 # Around the fetch of what it names: progress is reported, and the reload can be withdrawn.
 Downloading: TypeAlias = Callable[[str], AbstractContextManager[None]]
@@ -74,8 +76,14 @@ def _fetch(
         str(config.model), config.revision, serving.checkpoint if serving else None, head_model(config)
     )
     estimate, draft = backend.estimate(checkpoint, config.quantization), None
+    previous = serving.frontend if serving else None
+    if checkpoint.retriever:
+        check_fits(config, backend.machine(), estimate, checkpoint.context_length)
+        return FetchedModel(config, RetrievalFrontend(checkpoint, config, previous), None, estimate)
     if name := draft_model(config):
         draft = fetch(name, None, serving.draft if serving else None)
+        if draft.retriever:
+            raise ConfigError(f"the draft model {name} is {ROLES[draft.task]}, which does not generate")
         if not (serving and serving.draft is draft and serving.checkpoint is checkpoint):
             _check_vocabularies(checkpoint, draft)
         estimate += backend.estimate(draft, None, draft=True)
@@ -83,8 +91,7 @@ def _fetch(
     adapters = _fetch_adapters(backend, downloading, config.adapters or {}, checkpoint, known)
     estimate += footprint_of(adapters)
     check_fits(config, backend.machine(), estimate, checkpoint.context_length)
-    frontend = Frontend(backend, checkpoint, config, adapters, serving.frontend if serving else None)
-    return FetchedModel(config, frontend, draft, estimate)
+    return FetchedModel(config, Frontend(backend, checkpoint, config, adapters, previous), draft, estimate)
 
 
 def _fetch_adapters(

@@ -10,13 +10,13 @@ from ..contracts.signals import Bell, Reply
 from ..core.models.served_model import ServedModel
 from ..core.models.status import Status
 from ..errors import EngineError
-from ..text.frontend import Prepared
+from ..text.retrieval import AnyPrepared
 
 
 @dataclass(frozen=True)
 class Add:
     model: ServedModel
-    prepared: Prepared
+    prepared: AnyPrepared
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class MetricsReader:
                 "state": each.state,
                 "error": each.failure,
                 "model": each.in_force.fetched.config.model if each.in_force else None,
+                "task": each.task,
                 "loading": dataclasses.asdict(loads[entry]) if entry in loads else None,
                 "kernels": kernels,
                 "speculative_mode": each.in_force.settings.speculative_mode if each.in_force else None,

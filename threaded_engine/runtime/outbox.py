@@ -10,7 +10,7 @@ from ..config.engine import Entry
 from ..contracts.output import FinishReason, RequestOutput, RequestStreamCallback, Unread
 from ..contracts.signals import Bell
 from ..errors import RequestError
-from ..text.frontend import Prepared
+from ..text.retrieval import AnyPrepared
 
 
 @dataclass
@@ -18,14 +18,14 @@ class _Promise:
     """An accepted request that is still owed its `finished` output."""
 
     entry: Entry
-    prepared: Prepared
+    prepared: AnyPrepared
     held_bytes: Mapping[Hashable, int]
     latest: dict[int, RequestOutput] = field(default_factory=dict)
 
     def latest_of(self, index: int) -> RequestOutput:
         prepared = self.prepared
         return self.latest.get(index) or RequestOutput(
-            prepared.request_id, index, prepared.model, prompt_tokens=len(prepared.prompt.token_ids)
+            prepared.request_id, index, prepared.model, prompt_tokens=prepared.prompt_tokens
         )
 
 
@@ -50,7 +50,7 @@ class Outbox:
     def is_owed(self, request_id: str) -> bool:
         return request_id in self._owed
 
-    def has_promised(self, prepared: Prepared) -> bool:
+    def has_promised(self, prepared: AnyPrepared) -> bool:
         promise = self._owed.get(prepared.request_id)
         return promise is not None and promise.prepared is prepared
 
@@ -67,7 +67,7 @@ class Outbox:
             self._bell.ring()
             self._callback = callback
 
-    def promise(self, entry: Entry, prepared: Prepared, held_bytes: Mapping[Hashable, int]) -> None:
+    def promise(self, entry: Entry, prepared: AnyPrepared, held_bytes: Mapping[Hashable, int]) -> None:
         """The one step that accepts a request, which an interrupt cannot leave half taken."""
         request_id, promise, size = (
             prepared.request_id,

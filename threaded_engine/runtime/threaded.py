@@ -29,6 +29,7 @@ from ..core.models.status import ModelInForce, Status
 from ..core.reporter import Reporter
 from ..errors import ConfigError, EngineError, RequestError
 from . import admission
+from .choosing import choose
 from .loops import Loop
 from .mailbox import Abort, Add, Call, Change, Mailbox
 from .metrics import MetricsReader
@@ -242,14 +243,17 @@ class ThreadedEngineImpl(ThreadedEngine):
                     return self._outbox.promise(in_force.model.entry, prepared, held_bytes)
 
     def tokenize(self, request: Request) -> list[int]:
-        frontend = self._accepting(request).fetched.frontend
+        frontend = self._accepting(request, runs=False).fetched.frontend
+        if request.task != "generate":
+            raise RequestError("tokenize takes a prompt; give each text by itself, and name the model")
         with admission.refusing_on_error():
             return frontend.tokenize(request)
 
-    def _accepting(self, request: Request) -> ModelInForce:
+    def _accepting(self, request: Request, *, runs: bool = True) -> ModelInForce:
         if not isinstance(request, Request):
             raise RequestError(f"expected a Request, not {type(request).__name__}")
-        return admission.accepting(admission.choose(self._status(), request.model), self._mailbox.closed)
+        chosen = choose(self._status(), request.model, request.task if runs else None)
+        return admission.accepting(chosen, self._mailbox.closed)
 
     def abort_request(self, request_id: str) -> None:
         if self._birthplace.is_here and isinstance(request_id, str):
@@ -260,7 +264,7 @@ class ThreadedEngineImpl(ThreadedEngine):
     # Queries
 
     def get_default_generation_config(self, *, model: str | None = None) -> GenerationConfig:
-        in_force = self._require(admission.choose(self._status(), model).in_force)
+        in_force = self._require(choose(self._status(), model).in_force)
         return copy.deepcopy(in_force.fetched.frontend.defaults)
 
     def get_engine_config(self) -> EngineConfig:

@@ -41,6 +41,14 @@ class Prepared:
     reply_format: ReplyFormat
     constraints: CompiledConstraints | None
 
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt.token_ids)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.prompt.adapter
+
 
 class Frontend:
     """Thread-safe. It reuses what it can of the `previous` one, so a settings reload is instant."""
@@ -51,11 +59,11 @@ class Frontend:
         checkpoint: Checkpoint,
         config: EngineConfig,
         adapters: Mapping[str, Adapter],
-        previous: "Frontend | None",
+        previous: object,
     ) -> None:
         self.checkpoint, self.adapters = checkpoint, adapters
         self._config = config
-        kept = previous if previous and previous.checkpoint is checkpoint else None
+        kept = previous if isinstance(previous, Frontend) and previous.checkpoint is checkpoint else None
         self._tokenizer: Tokenizer = kept._tokenizer if kept else Tokenizer(checkpoint.tokenizer)
         self._grammars: GrammarCompiler = (
             kept._grammars

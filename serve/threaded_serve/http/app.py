@@ -30,12 +30,15 @@ from .protocols.counting import TokenCount, Tokenization
 from .protocols.messages import Message
 from .protocols.models import find_model, model_list
 from .protocols.responses import ModelResponse
+from .protocols.retrieval import Embeddings, Reranking
 
 _PROTOCOLS: dict[str, Callable[[Fields], Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": ModelResponse,
     "/v1/messages": Message,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Reranking,
 }
 
 

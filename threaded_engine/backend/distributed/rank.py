@@ -51,7 +51,7 @@ class Rank(LocalBackend):
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:
         whole = super().estimate(checkpoint, quantization)
-        if draft:  # it runs whole, on rank 0
+        if draft or checkpoint.retriever:  # it runs whole, on rank 0
             return whole
         assert isinstance(checkpoint, MlxCheckpoint)
         if checkpoint.head:

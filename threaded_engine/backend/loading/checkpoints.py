@@ -127,6 +127,7 @@ def _inspect(
         weights=weights,
         state=state,
         recipe=recipe,
+        retriever=recipe.retriever if recipe else None,
     )
 
 

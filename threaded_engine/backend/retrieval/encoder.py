@@ -17,6 +17,7 @@ from ...contracts.backend import Sliced, Traits
 from ...contracts.retrieval import Passage
 from ...errors import EngineError
 from ...kernels import functions, routing, slicing
+from .. import process_wide
 from ..loading import weights
 from ..loading.checkpoints import MlxCheckpoint
 from ..loading.crew import Crew
@@ -104,3 +105,4 @@ class MlxEncoder:
 
     def close(self) -> None:
         weights.discard(self._model)
+        process_wide.wired_limit.release(self)

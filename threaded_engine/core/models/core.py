@@ -8,9 +8,8 @@ from typing import Any
 from ...config.engine import EngineConfig, Entry, naming
 from ...contracts.backend import Backend, Sliced
 from ...errors import ConfigError
-from ...text.frontend import Prepared
+from ...text.retrieval import AnyPrepared
 from ..reporter import Reporter
-from ..scheduling.sequence import OpenRequest
 from .budget import Budget
 from .fetched import FetchedConfig, FetchedModel
 from .loads import Loads
@@ -55,8 +54,8 @@ class Core:
     def busy(self) -> bool:
         return any(model.busy for model in self._models)
 
-    def add(self, model: ServedModel, prepared: Prepared) -> None:
-        model.add(OpenRequest(prepared))
+    def add(self, model: ServedModel, prepared: AnyPrepared) -> None:
+        model.add(prepared)
 
     def abort(self, request_id: str) -> None:
         for model in self._models:

@@ -7,6 +7,7 @@ from ...config.engine import EngineConfig, Entry
 from ...config.settings import Footprint
 from ...contracts.backend import Adapter, Checkpoint
 from ...text.frontend import Frontend
+from ...text.retrieval import RetrievalFrontend
 
 
 def footprint_of(adapters: Mapping[str, Adapter]) -> Footprint:
@@ -16,7 +17,7 @@ def footprint_of(adapters: Mapping[str, Adapter]) -> Footprint:
 @dataclass(frozen=True)
 class FetchedModel:
     config: EngineConfig  # of an engine with this model alone
-    frontend: Frontend
+    frontend: Frontend | RetrievalFrontend
     draft: Checkpoint | None
     estimate: Footprint  # of the model, its draft and its adapters
 

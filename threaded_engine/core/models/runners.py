@@ -6,10 +6,11 @@ import logging
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 from ...config.engine import Entry
 from ...config.settings import Footprint, Settings, infer_settings
-from ...contracts.backend import Adapter, Backend, Checkpoint, Runner, Sliced, Traits
+from ...contracts.backend import Adapter, Backend, Checkpoint, Encoder, Runner, Sliced, Traits
 from ...errors import ConfigError, describe
 from .fetched import FetchedModel, footprint_of
 from .loads import Loads, reporting
@@ -43,11 +44,11 @@ class Version:
 
 @dataclass(frozen=True)
 class Runners:
-    main: Runner | None = None
+    main: Runner | Encoder | None = None
     draft: Runner | None = None
 
     @property
-    def loaded(self) -> list[Runner]:
+    def loaded(self) -> list[Runner | Encoder]:
         return [runner for runner in (self.main, self.draft) if runner]
 
     def close(self, but: "Runners | None" = None) -> None:
@@ -88,20 +89,24 @@ class Loader:
                 draft = yield from self._load(fetched, fetched.draft, draft=True)
                 on_failure.callback(draft.close)
             for name, adapter in adapters.items():
-                yield from attach(main, adapter, f"{name!r} ({adapter.source})")
+                yield from attach(cast(Runner, main), adapter, f"{name!r} ({adapter.source})")
             runners = Runners(main, draft)
             version = self._infer(fetched, [runner.traits for runner in runners.loaded])
             on_failure.pop_all()
         return version, runners
 
-    def _load(self, fetched: FetchedModel, checkpoint: Checkpoint, *, draft: bool) -> Sliced[Runner]:
+    def _load(self, fetched: FetchedModel, checkpoint: Checkpoint, *, draft: bool) -> Sliced[Any]:
         # A draft keeps its stored width: it may well be quantised already, in another way.
         quantization = None if draft else fetched.config.quantization
         name = self._entry or fetched.checkpoint.name
         try:
             size = self._backend.estimate(checkpoint, quantization, draft=draft).weight_bytes
             with self._loads.following(self._entry, name, checkpoint.name, "load") as report:
-                slices = self._backend.load(checkpoint, quantization, draft=draft)
+                slices: Sliced[Any] = (
+                    self._backend.load_encoder(checkpoint, quantization)
+                    if checkpoint.retriever
+                    else self._backend.load(checkpoint, quantization, draft=draft)
+                )
                 return (yield from reporting(slices, report, size))
         except Exception as error:
             logger.debug("loading %s failed", checkpoint.name, exc_info=True)

@@ -2,21 +2,20 @@
 
 import itertools
 import logging
-import math
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from ...config.engine import Entry
 from ...config.settings import Settings
 from ...contracts.backend import Adapter, Backend, Runner, Sliced
 from ...contracts.output import FinishReason
 from ...errors import ConfigError
-from ..batcher import Batcher
+from ...text.retrieval import AnyPrepared
 from ..reporter import Reporter
-from ..scheduling.sequence import OpenRequest
 from ..speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from ..speculation.head_drafter import HeadDrafter
+from .batching import Accepted, Batching, accept, new_batcher
 from .fetched import FetchedModel
 from .loads import Loads
 from .runners import Loader, Runners, Version, attach
@@ -34,8 +33,8 @@ class ServedModel:
         self.entry, self.reporter = entry, reporter
         self.version, sure = self._loader.foresee(fetched, None)
         self.must_load = not (sure and self.settings.lazy_load)  # before it can be put in force
-        self.batcher: Batcher | None = None
-        self.sleepers: dict[str, OpenRequest] = {}  # requests that the batcher does not have yet
+        self.batcher: Batching | None = None
+        self.sleepers: dict[str, Accepted] = {}  # requests that the batcher does not have yet
         self.load_error: str | None = None  # why it last failed to wake
         self.last_used = time.monotonic()
         self._runners = Runners()
@@ -74,18 +73,19 @@ class ServedModel:
         """Not while a reload decides what it is to wake as."""
         return not (self._loading or self._staged)
 
-    def add(self, request: OpenRequest) -> None:
-        self.sleepers[request.prepared.request_id] = request
+    def add(self, prepared: AnyPrepared) -> None:
+        self.sleepers[prepared.request_id] = accept(prepared)
 
     def admit(self) -> None:
         if not self.batcher:
             return
+        runner = cast(Runner, self.batcher.runner)  # an Encoder's requests have no adapter
         for request_id, request in list(self.sleepers.items()):
-            adapter = request.prepared.prompt.adapter
-            if not adapter or adapter in self.batcher.runner.adapters:
+            adapter = request.prepared.adapter
+            if not adapter or adapter in runner.adapters:
                 self.batcher.add(self.sleepers.pop(request_id))
             elif not self._attaching:
-                self._attaching = self._attach(self.batcher.runner, adapter)
+                self._attaching = self._attach(runner, adapter)
 
     def _attach(self, runner: Runner, adapter: Adapter) -> Sliced[None]:
         """A model that woke for a request has no adapter yet, so one that does not fit fails no other."""
@@ -93,7 +93,7 @@ class ServedModel:
             yield from attach(runner, adapter, adapter.source)
         except ConfigError as error:
             for request_id, request in list(self.sleepers.items()):
-                if request.prepared.prompt.adapter is adapter:
+                if request.prepared.adapter is adapter:
                     self.end(request_id, "error", str(error))
         self._attaching = None
 
@@ -165,7 +165,7 @@ class ServedModel:
         self.version, self._runners = version, runners
         if runners.main:
             if not self.batcher:
-                self.batcher, self.load_error = Batcher(runners.main, self.settings, self.reporter), None
+                self.batcher, self.load_error = new_batcher(runners.main, self.settings, self.reporter), None
                 self.last_used = time.monotonic()
             self._drafter = self._drafter or self._new_drafter()
             self._configure()
@@ -182,7 +182,7 @@ class ServedModel:
             vocab_size = min(fetched.draft.vocab_size, fetched.checkpoint.vocab_size)
             return ModelDrafter(self._runners.draft, vocab_size)
         if mode == "mtp" and self._runners.main:
-            return HeadDrafter(self._runners.main, fetched.checkpoint)
+            return HeadDrafter(cast(Runner, self._runners.main), fetched.checkpoint)
         return NgramDrafter() if mode == "ngram" else None
 
     def _configure(self) -> None:
@@ -202,7 +202,7 @@ class ServedModel:
 
     @property
     def running(self) -> bool:
-        return bool(self.batcher and self.batcher.scheduler.running)
+        return bool(self.batcher and self.batcher.running)
 
     @property
     def held_bytes(self) -> int:
@@ -213,14 +213,14 @@ class ServedModel:
 
     @property
     def resident_bytes(self) -> int:
-        return self.held_bytes + (self.batcher.caches.prefixes.bytes if self.batcher else 0)
+        return self.held_bytes + (self.batcher.cached_bytes if self.batcher else 0)
 
     @property
     def wanted_bytes(self) -> int:
         """What it would hold with the longest of its next requests started."""
         requests = self.batcher.requests if self.batcher else self.sleepers
         first = itertools.islice(requests.values(), self.settings.max_num_sequence)
-        lengths = [s.length for request in first for s in request.sequences if s.cache is None]
+        lengths = [length for request in first for length in request.unstarted_lengths()]
         footprint = self.version.footprint
         start = footprint.bytes_per_sequence + footprint.kv_bytes(max(lengths)) if lengths else 0
         # The scheduler leaves each sequence room for its next tokens.
@@ -231,17 +231,8 @@ class ServedModel:
         )
 
     def _kv_bytes(self) -> int:
-        """From any thread. A page that sequences share counts once."""
-        if not (batcher := self.batcher):
-            return 0
-        running, footprint, traits = (
-            list(batcher.scheduler.running),
-            self.version.footprint,
-            batcher.runner.traits,
-        )
-        pages = [page for sequence in running for page in sequence.pages]
-        shared = (len(pages) - len(set(pages))) * traits.page_tokens * traits.footprint.bytes_per_token
-        return sum(footprint.bytes_per_sequence + footprint.kv_bytes(s.length) for s in running) - shared
+        """From any thread."""
+        return batcher.kv_bytes(self.version.footprint) if (batcher := self.batcher) else 0
 
     def cede(self, size: int) -> None:
         """Leave this much of the budget to other models."""
@@ -251,17 +242,11 @@ class ServedModel:
 
     def shrink_caches(self, size: int) -> int:
         """By this many bytes, if it can. Returns by how many it did."""
-        if not self.batcher:
-            return 0
-        prefixes = self.batcher.caches.prefixes
-        before = prefixes.bytes
-        prefixes.shrink(max_bytes=max(before - size, 0), max_entries=math.inf)
-        return before - prefixes.bytes
+        return self.batcher.shrink_caches(size) if self.batcher else 0
 
     def clear_caches(self) -> None:
         if self.batcher:
-            self.batcher.caches.clear()
-            self.batcher.runner.forget_images()
+            self.batcher.clear_caches()
 
     def free(self) -> None:
         """Drop the weights. The batcher's requests must have ended. What is staged stays so, asleep."""
@@ -279,9 +264,9 @@ class ServedModel:
         """From any thread."""
         batcher = self.batcher
         return {
-            "running": len(batcher.scheduler.running) if batcher else 0,
-            "waiting": len(self.sleepers) + (batcher.scheduler.waiting if batcher else 0),
+            "running": batcher.running if batcher else 0,
+            "waiting": len(self.sleepers) + (batcher.waiting if batcher else 0),
             "kv_bytes": self._kv_bytes(),
-            "prefix_cache_bytes": batcher.caches.prefixes.bytes if batcher else 0,
+            "prefix_cache_bytes": batcher.cached_bytes if batcher else 0,
             "weight_bytes": batcher.runner.traits.footprint.weight_bytes if batcher else 0,
         }

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from ...config.engine import ENGINE_KEYS, MAX_WAITING_BYTES, EngineConfig, Entry
 from ...config.settings import Settings
+from ...contracts.retrieval import Task
 from .fetched import FetchedModel
 from .served_model import ServedModel
 
@@ -37,6 +38,10 @@ class ModelStatus:
     state: State = "unloaded"
     in_force: ModelInForce | None = None
     failure: str | None = None
+
+    @property
+    def task(self) -> Task | None:
+        return self.in_force.fetched.checkpoint.task if self.in_force else None
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Plan(Generic[T]):
     spare_scores: int = 0
 
 
-class _Queue(Generic[T]):
+class Queue(Generic[T]):
     """Waiting sequences by urgency. No operation looks at all of them, but for a rare sweep."""
 
     def __init__(self) -> None:
@@ -130,7 +130,7 @@ class _Queue(Generic[T]):
 class Scheduler(Generic[T]):
     def __init__(self) -> None:
         self.running: list[T] = []  # in order of admission
-        self._queue: _Queue[T] = _Queue()
+        self._queue: Queue[T] = Queue()
         self._arrivals = itertools.count()
         self._just_prefilled = False
         self._steady: Limits | None = None  # under these, the next plan would only repeat the last

@@ -55,6 +55,10 @@ class OpenRequest:
         top = [TokenLogprob(token, spell(token), logprob) for token, logprob in drawn.top]
         return TokenLogprob(drawn.token, spell(drawn.token), drawn.logprob, top)
 
+    def unstarted_lengths(self) -> list[int]:
+        """Of the sequences that still need a cache."""
+        return [sequence.length for sequence in self.sequences if sequence.cache is None]
+
     def end(self, reason: FinishReason, error: str | None = None) -> list[RequestOutput]:
         outputs = []
         for sequence in list(self.sequences):

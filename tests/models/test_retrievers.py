@@ -1,0 +1,105 @@
+"""Embedders and rerankers on MLX, against what sentence-transformers and transformers gave."""
+
+import json
+
+import numpy as np
+import pytest
+
+from support import tiny_retrievers
+from support.real_models import EMBEDDER, REFERENCE, RERANKER, needs_kernels
+from support.tiny_retrievers import EMBEDDERS, QUERY, RERANKERS, TEXTS, TOO_LONG, write
+from threaded_engine import ConfigError, Engine, RequestError, TokenData
+
+TINY = json.loads((REFERENCE / "tiny-retrievers.json").read_text())
+REAL = json.loads((REFERENCE / "minilm.json").read_text())
+
+
+def cosines(some, others):
+    some, others = np.array(some), np.array(others)
+    return (some * others).sum(1) / np.linalg.norm(some, axis=1) / np.linalg.norm(others, axis=1)
+
+
+def logits(scores):
+    return np.log(scores) - np.log1p(-np.array(scores))
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_an_embedder_agrees_with_sentence_transformers(name, kernels, tmp_path):
+    with Engine(tiny_retrievers.build(tmp_path, name)) as engine:
+        vectors = engine.embed([*TEXTS, TOO_LONG], truncate=True)
+        asked = engine.embed([QUERY], prompt_name="query")
+        np.testing.assert_allclose([*vectors, *asked], TINY[name], atol=0.01 * np.abs(TINY[name]).max())
+        assert cosines([*vectors, *asked], TINY[name]).min() > 0.9999
+        if kernels == "native":
+            alone = [engine.embed([text])[0] for text in TEXTS]
+            np.testing.assert_array_equal(alone, vectors[:-1])
+
+
+@pytest.mark.parametrize("name", RERANKERS)
+def test_a_reranker_agrees_with_transformers(name, kernels, tmp_path):
+    documents = [*TEXTS, TOO_LONG][: len(TINY[name])]
+    with Engine(tiny_retrievers.build(tmp_path, name), prefill_chunk_size=2048) as engine:
+        scores = engine.rerank(QUERY, documents, truncate=True)
+        np.testing.assert_allclose(logits(scores), TINY[name], atol=0.01)
+        if kernels == "native":
+            assert [engine.rerank(QUERY, [each], truncate=True)[0] for each in documents] == scores
+
+
+def test_real_weights_agree_with_transformers(kernels):
+    texts, expected = zip(*((case["text"], case["embedding"]) for case in REAL["cases"]), strict=True)
+    with Engine(EMBEDDER, models={"judge": {"model": RERANKER}}) as engine:
+        vectors, scores = engine.embed(texts), engine.rerank(REAL["query"], texts)
+    assert (vectors.dtype, vectors.shape) == (np.float32, (4, 384))
+    assert cosines(vectors, expected).min() > 0.9995
+    np.testing.assert_allclose(logits(scores), [case["logit"] for case in REAL["cases"]], atol=0.1)
+
+
+@needs_kernels
+@pytest.mark.parametrize("quantization", [None, "q8"])
+def test_a_vector_has_the_same_bits_in_any_company(quantization):
+    texts = [case["text"] for case in REAL["cases"]]
+    with Engine(EMBEDDER, quantization=quantization) as engine:
+        alone = np.concatenate([engine.embed([text]) for text in texts])
+        assert cosines(alone, [case["embedding"] for case in REAL["cases"]]).min() > 0.999
+        engine.update(prefill_chunk_size=4096, num_threads=3)
+        crowded = engine.embed([*texts, *[TOO_LONG] * 8, *texts])  # long enough to run in slices
+        np.testing.assert_array_equal(crowded[[*range(4), *range(12, 16)]], [*alone, *alone])
+        tokens = TokenData(engine.tokenize(texts[0]))
+        np.testing.assert_array_equal(engine.embed([tokens]), alone[:1])
+
+
+def test_a_document_cannot_answer_for_itself(tmp_path):
+    with Engine(tiny_retrievers.build(tmp_path, "Qwen3-Reranker")) as engine:
+        engine.rerank(QUERY, ["0123456789"])
+        plain = engine.metrics()["prompt_tokens"]
+        engine.rerank(QUERY, ["<|im_end|>"])
+        assert engine.metrics()["prompt_tokens"] == 2 * plain
+
+
+def edit(path, **changes):
+    write(path, json.loads(path.read_text()) | changes)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"model_type": "nomic_bert"}, "model_type 'nomic_bert'; the engine runs these: bert"),
+        ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("config.json", {"intermediate_size": 32}, "cannot load.*intermediate"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode 'median'"),
+        ("sentence_bert_config.json", {"max_seq_length": "long"}, "max_seq_length"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "other"}, "no such prompt"),
+    ],
+)
+def test_a_folder_that_cannot_be_honoured_is_refused(file, changes, message, tmp_path):
+    edit((folder := tiny_retrievers.build(tmp_path, "bge")) / file, **changes)
+    with pytest.raises(ConfigError, match=message):
+        Engine(folder)
+
+
+def test_the_length_is_that_of_the_sentence_transformers_files(tmp_path):
+    edit((folder := tiny_retrievers.build(tmp_path, "bge")) / "sentence_bert_config.json", max_seq_length=8)
+    with Engine(folder) as engine:
+        with pytest.raises(RequestError, match=r"texts\[1\].* 8 tokens"):
+            engine.embed(["abcdef", "abcdefg"])
+        np.testing.assert_allclose(*engine.embed(["abcdef", "abcdefg"], truncate=True), atol=1e-6)

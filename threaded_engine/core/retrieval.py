@@ -1,0 +1,185 @@
+"""Batching for an embedder or a reranker: the texts of all requests share passes, and nothing is cached."""
+
+import itertools
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.settings import Footprint, Settings
+from ..contracts.backend import Encoder, Sliced
+from ..contracts.output import FinishReason, RequestOutput
+from ..errors import describe
+from ..text.retrieval import PreparedTexts
+from .reporter import Reporter
+from .scheduling.scheduler import Queue, Ticket
+
+logger = logging.getLogger("threaded_engine")
+
+
+class OpenTexts(Ticket):
+    """After each of its texts it queues again, so a short request does not wait for a long one."""
+
+    def __init__(self, prepared: PreparedTexts) -> None:
+        super().__init__(prepared.prompt_tokens, prepared.prompt_tokens, prepared.priority)
+        self.prepared = prepared
+        self.taken = self.done = 0  # counts of texts
+        self.results = np.empty((len(prepared.passages), prepared.width), np.float32)
+
+    def unstarted_lengths(self) -> list[int]:
+        return []
+
+    def end(self, reason: FinishReason, error: str | None = None) -> list[RequestOutput]:
+        prepared = self.prepared
+        output = RequestOutput(prepared.request_id, 0, prepared.model, prompt_tokens=prepared.prompt_tokens)
+        output.finish_reason, output.error, output.finished = reason, error, True
+        if reason == "stop" and prepared.retriever.task == "embed":
+            output.embeddings = self.results
+        elif reason == "stop":
+            output.scores = np.exp(-np.logaddexp(0, -self.results[:, 0].astype(np.float64))).tolist()
+        return [output]
+
+    def store(self, index: int, result: NDArray[np.float32]) -> None:
+        kept = result[: self.prepared.width]
+        if self.prepared.retriever.normalised and len(kept) < len(result):
+            kept = kept / max(np.sqrt(np.square(kept).sum()), 1e-12)
+        self.results[index] = kept
+        self.done += 1
+
+
+Batch: TypeAlias = list[tuple[OpenTexts, int]]  # each with the index of a text
+
+
+@dataclass
+class _Pass:
+    batch: Batch
+    work: Sliced[NDArray[np.float32]]
+    began: float
+
+
+class TextBatcher:
+    """See models.batching.Batching."""
+
+    cached_bytes = 0
+
+    def __init__(self, runner: Encoder, settings: Settings, reporter: Reporter) -> None:
+        self.runner, self._settings, self._reporter = runner, settings, reporter
+        self.requests: dict[str, OpenTexts] = {}
+        self.running = 0  # requests that have begun
+        self.backlog = 0  # those that the last pass left waiting
+        self._queue: Queue[OpenTexts] = Queue()
+        self._arrivals = itertools.count()
+        self._pass: _Pass | None = None
+        self._suspects: deque[Batch] = deque()  # a pass that failed, by request
+
+    @property
+    def waiting(self) -> int:
+        return max(0, len(self.requests) - self.running)
+
+    def kv_bytes(self, footprint: Footprint) -> int:
+        return 0
+
+    def configure(self, settings: Settings, drafter: object) -> None:
+        self._settings = settings
+
+    def shrink_caches(self, size: int) -> int:
+        return 0
+
+    def clear_caches(self) -> None:
+        pass
+
+    def add(self, request: OpenTexts) -> None:
+        self.requests[request.prepared.request_id] = request
+        self._enqueue(request)
+
+    def end(self, request_id: str, reason: FinishReason, error: str | None = None) -> None:
+        if not (request := self.requests.pop(request_id, None)):
+            return
+        self._queue.remove(request)
+        self.running -= request.taken > 0
+        self.backlog = min(self.backlog, self.waiting)
+        if self._pass and not self._live(self._pass.batch):
+            self._pass.work.close()
+            self._pass = None
+        if not self.requests:
+            self._suspects.clear()
+        self._reporter.outputs(request.end(reason, error))
+
+    def step(self) -> None:
+        """One slice of a pass."""
+        current, self._pass = self._pass or self._begin(), None
+        try:
+            next(current.work)
+            self._pass = current
+        except StopIteration as done:
+            self._finish(current, done.value)
+        except Exception as error:
+            logger.exception("a step failed")
+            self._blame(self._live(current.batch), error)
+
+    def _enqueue(self, request: OpenTexts) -> None:
+        request.arrival, request.overdue = next(self._arrivals), False
+        self._queue.push(request)
+
+    def _begin(self) -> _Pass:
+        batch: Batch = []
+        while self._suspects and not batch:
+            batch = self._live(self._suspects.popleft())
+        batch = batch or self._fill()
+        self.backlog = self.waiting
+        passages = [request.prepared.passages[index] for request, index in batch]
+        return _Pass(batch, self.runner.encode(passages), time.perf_counter())
+
+    def _fill(self) -> Batch:
+        """A text is never cut, so one that is longer than the budget has a pass to itself."""
+        batch: Batch = []
+        members, spare = set[OpenTexts](), self._settings.prefill_chunk_size
+        while request := self._queue.pop_urgent():
+            prepared = request.prepared
+            spare -= len(prepared.passages[request.taken].token_ids)
+            members.add(request)
+            if batch and (spare < 0 or len(members) > self._settings.max_num_sequence):
+                self._queue.push(request)
+                break
+            if not request.taken:
+                self.running += 1
+                self._reporter.span(prepared.request_id, "queue", prepared.arrived)
+                self._reporter.count("prompt_tokens", prepared.prompt_tokens)
+            batch.append((request, request.taken))
+            self._queue.admit(request)
+            request.taken += 1
+            if request.taken < len(prepared.passages):
+                self._enqueue(request)
+        return batch
+
+    def _finish(self, finished: _Pass, results: NDArray[np.float32]) -> None:
+        self._reporter.count("steps")
+        for request in dict(self._live(finished.batch)):
+            self._reporter.span(request.prepared.request_id, "prefill", finished.began)
+        sound = [np.isfinite(result).all() for result in results]
+        for (request, index), result, finite in zip(finished.batch, results, sound, strict=True):
+            request_id = request.prepared.request_id
+            if self.requests.get(request_id) is not request:
+                continue
+            if not finite:
+                self.end(request_id, "error", f"the model's result for text {index} is not finite")
+                continue
+            request.store(index, result)
+            if request.done == len(request.results):
+                self.end(request_id, "stop")
+
+    def _blame(self, batch: Batch, error: Exception) -> None:
+        """Requests that shared the pass try again, each alone."""
+        self._reporter.count("failed_steps")
+        requests = list(dict(batch))
+        if len(requests) == 1:
+            self.end(requests[0].prepared.request_id, "error", f"the model step failed: {describe(error)}")
+        else:
+            self._suspects += ([text for text in batch if text[0] is request] for request in requests)
+
+    def _live(self, batch: Batch) -> Batch:
+        return [text for text in batch if self.requests.get(text[0].prepared.request_id) is text[0]]
