@@ -1,4 +1,4 @@
-"""Spreads a load's work over threads, and cuts it into slices that leave time for streams."""
+"""Spreads a load's work over threads, cuts it into slices that leave time for streams, and reports it."""
 
 import threading
 import time
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from ...contracts.backend import Sliced
+from ...contracts.progress import load_progress
 
 T = TypeVar("T")
 
@@ -21,18 +22,29 @@ class Crew:
 
     def __init__(self, threads: int = 1, *, in_step: bool = False) -> None:
         self._threads, self._in_step = threads, in_step
+        self._done = self._expected = 0
         self._begin_slice()
 
-    def pause(self) -> Sliced[None]:
-        """Call it after a job on the owner thread. It yields if the slice is over."""
+    def expect(self, size: int) -> None:
+        """The whole load, in whatever unit its jobs are counted."""
+        self._expected = size
+
+    def pause(self, done: int = 0) -> Sliced[None]:
+        """After a job on the owner thread, with its share of the load. Yields if the slice is over."""
         self._jobs += 1
+        self._done += done
+        if done and (report := load_progress.get()):
+            report(self._done, self._expected)
         if self._jobs >= _SLICE_JOBS if self._in_step else time.perf_counter() >= self._deadline:
             yield
             self._begin_slice()
 
-    def run(self, job: Callable[[T], object], items: Iterable[T]) -> Sliced[None]:
+    def run(
+        self, job: Callable[[T], object], items: Iterable[T], size: Callable[[T], int] = lambda _: 0
+    ) -> Sliced[None]:
         """Jobs must let go of the GIL for most of their time, and must not call MLX."""
         waiting = deque(items)
+        sizes = deque(map(size, waiting))
         while waiting:
             if self._in_step:
                 share = deque(waiting.popleft() for _ in range(min(len(waiting), _SLICE_JOBS)))
@@ -40,7 +52,7 @@ class Crew:
                 self._work_on(job, share, float("inf"))
             else:
                 self._work_on(job, waiting, self._deadline)
-            yield from self.pause()
+            yield from self.pause(sum(sizes.popleft() for _ in range(len(sizes) - len(waiting))))
 
     def _begin_slice(self) -> None:
         self._jobs, self._deadline = 0, time.perf_counter() + _SLICE_SECONDS

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -34,6 +34,7 @@ class Order(NamedTuple):
 
 def fill(orders: list[Order], crew: Crew, checkpoint: MlxCheckpoint | None) -> Sliced[None]:
     """Empties `orders`, so that each table is freed once it is read. Without a checkpoint, keeps nothing."""
+    crew.expect(sum(piece.matrix.nbytes for order in orders for piece in order.pieces))
     slow = [piece for order in orders if order.is_slow for piece in order.pieces]
     *offsets, size = itertools.accumulate((Entry.span(piece.matrix.nbytes) for piece in slow), initial=0)
     if checkpoint is None or not 0 < size <= limit():
@@ -74,7 +75,7 @@ def _from_disk(
             memory.fill(0)
             damaged.append(record)
 
-    yield from crew.run(read_piece, records)
+    yield from crew.run(read_piece, records, lambda record: record[1].matrix.nbytes)
     return not damaged
 
 
@@ -82,7 +83,7 @@ def _from_tables(orders: list[Order], crew: Crew) -> Sliced[None]:
     in_files = [(order.table.open(), order.pieces) for order in orders if not order.table.lazy]
     lazy = deque(order for order in orders if order.table.lazy)
     orders.clear()
-    yield from crew.run(_fill_piece, ((piece, read) for read, pieces in in_files for piece in pieces))
+    yield from _fill_pieces(((piece, read) for read, pieces in in_files for piece in pieces), crew)
     while lazy:
         yield from _from_memory(lazy.popleft(), crew)
         clear_cache()
@@ -91,8 +92,8 @@ def _from_tables(orders: list[Order], crew: Crew) -> Sliced[None]:
 def _from_memory(order: Order, crew: Crew) -> Sliced[None]:
     mx.eval(order.table.lazy)
     yield from crew.pause()
-    yield from crew.run(_fill_piece, zip(order.pieces, itertools.repeat(order.table.open())))
+    yield from _fill_pieces(zip(order.pieces, itertools.repeat(order.table.open())), crew)
 
 
-def _fill_piece(job: tuple[Piece, Reader]) -> None:
-    job[0].fill(job[1])
+def _fill_pieces(jobs: Iterable[tuple[Piece, Reader]], crew: Crew) -> Sliced[None]:
+    return crew.run(lambda job: job[0].fill(job[1]), jobs, lambda job: job[0].matrix.nbytes)

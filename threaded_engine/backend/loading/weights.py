@@ -47,7 +47,7 @@ def materialise(
         orders = yield from _lay_out(plan, reading, exact=family(language_model) in _AMPLIFY_ROUNDING)
         yield from fill(orders, reading.crew, reading.checkpoint if reading.whole else None)
     else:
-        yield from _convert_for_stock(plan, reading)
+        yield from _read_for_stock(plan, reading)
     for container, key, _ in list(_walk(model, "", mx.array)):
         array = container[key]
         # Activations are float32 on the kernels, and some models take their dtype from a norm's.
@@ -90,6 +90,15 @@ def _lay_out(plan: Plan, reading: Reading, *, exact: bool) -> Sliced[list[Order]
         orders.append(Order(path, table, coding, pieces))
         yield from reading.crew.pause()
     return orders
+
+
+def _read_for_stock(plan: Plan, reading: Reading) -> Sliced[None]:
+    sizes = [container[key].weight.nbytes for [(container, key, _), *_], _ in plan]
+    reading.crew.expect(sum(sizes))
+    for (places, coding), size in zip(plan, sizes, strict=True):
+        yield from _convert_for_stock([(places, coding)], reading)
+        mx.eval([container[key].parameters() for container, key, _ in places])
+        yield from reading.crew.pause(size)
 
 
 def _convert_for_stock(plan: Plan, reading: Reading) -> Sliced[None]:
