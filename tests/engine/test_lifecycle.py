@@ -1,19 +1,22 @@
 """Reload, unload, reset, sleep and exit, on the scripted backend."""
 
 import contextlib
+import functools
 import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from support.host import Host, until
 from support.scripted import ScriptedBackend, continuation
 from threaded_engine import ConfigError, EngineError, RequestError
+from threaded_engine.core.models import turns
 from threaded_engine.runtime import threaded
 from threaded_engine.runtime.threaded import ThreadedEngineImpl
 
@@ -303,5 +306,94 @@ class Lifecycle(RuleBasedStateMachine):
                 assert output.error is None or "scripted" in output.error
 
 
+def entry(*models):
+    return st.fixed_dictionaries(
+        {"model": st.sampled_from(models)},
+        optional={
+            "lazy_load": st.booleans(),
+            "idle_unload_seconds": st.just(0.001),
+            "max_num_sequence": st.integers(1, 3),
+            "prefill_chunk_size": st.integers(1, 16),
+        },
+    )
+
+
+# A name's weights begin with it, so that an output shows whether it came from the model asked for.
+SEVERAL = st.builds(
+    lambda default, models: {**default, "models": models},
+    entry("a", "a", "a2", "a-recurrent"),
+    st.fixed_dictionaries(
+        {"x": entry("x1", "x1", "x2", "x-recurrent")},
+        optional={"y": entry("y1", "y1", "y2", "y-broken"), "z": entry("z1", "z1", "z1", "missing")},
+    ),
+)
+FIRST = {name: {"model": f"{name}1"} for name in "xyz"}
+# With how many models may be loaded. The last two leave less KV than the requests want.
+BUDGETS = [
+    ({"max_loaded_models": 1}, 1),
+    ({"max_loaded_models": 2}, 2),
+    ({"gpu_memory_utilization": 0.10002}, 1),
+    ({"gpu_memory_utilization": 0.20001}, 2),
+]
+
+
+class SeveralModels(Lifecycle):
+    """Also with too little memory for all: the budget holds, and no request is lost or left waiting."""
+
+    @initialize(budget=st.sampled_from(BUDGETS), patience=st.sampled_from([0, 0.002, 5]))
+    def set_budget(self, budget, patience):
+        (self.budget, self.most_loaded), self.names, self.may_abort = budget, {}, False
+        self.aborted = set()
+        self.patience = mock.patch.object(turns, "PATIENCE_SECONDS", patience)
+        self.patience.start()
+        self.backend.broken.add("y-broken")
+        self.host.reload("a", models=FIRST, **self.budget)
+
+    @rule(
+        where=WHERE,
+        requests=st.lists(
+            st.tuples(st.sampled_from([None, "x", "y", "z"]), st.integers(1, 30), st.integers(1, 2)),
+            min_size=1,
+            max_size=5,
+        ),
+    )
+    def add(self, where, requests):
+        def add_one(name, length, n):
+            request = self.host.add([1] * length, model=name, n=n, max_tokens=12)
+            self.names[request], self.prompts[request] = name or "a", ([1] * length, n)
+
+        for request in requests:
+            self.do(where, functools.partial(add_one, *request))
+
+    @rule(where=WHERE, config=SEVERAL)
+    def reload(self, where, config):
+        self.do(where, lambda: self.host.reload(**config, **self.budget))
+
+    @rule(where=WHERE, name=st.sampled_from(["metrics"] * 4 + ["reset", "unload"]))
+    def command(self, where, name):
+        self.may_abort |= name != "metrics"
+        self.do(where, getattr(self.host.engine, name))
+
+    @rule(where=WHERE, number=st.integers(0, 20))
+    def abort(self, where, number):
+        self.aborted.add(request := f"r{number}")
+        self.do(where, lambda: self.host.engine.abort_request(request))
+
+    def teardown(self):
+        try:
+            self.host.hook = None
+            until(lambda: not any(thread.is_alive() for thread in self.threads))
+            outputs = {request: self.host.wait(request) for request in list(self.prompts)}
+        finally:
+            self.patience.stop()
+            super().teardown()
+        assert self.backend.most_loaded <= self.most_loaded
+        for request, output in outputs.items():
+            assert output.model.startswith(self.names[request])
+            assert output.finish_reason != "abort" or self.may_abort or request in self.aborted
+
+
+TestSeveralModels = SeveralModels.TestCase
+TestSeveralModels.settings = settings(max_examples=30, stateful_step_count=25)
 TestLifecycle = Lifecycle.TestCase
 TestLifecycle.settings = settings(max_examples=100, stateful_step_count=30)

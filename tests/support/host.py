@@ -45,7 +45,7 @@ class Host:
         self.engine.reload(json.dumps({"model": str(model), **settings}))
         return self
 
-    def add(self, prompt, priority=0, adapter=None, **generation):
+    def add(self, prompt, priority=0, adapter=None, model=None, **generation):
         """`prompt` is text, token ids, one ...Data or a list of them. Greedy unless told otherwise."""
         if isinstance(prompt, str):
             prompt = TextData(prompt)
@@ -58,6 +58,7 @@ class Host:
                 prompt if isinstance(prompt, list) else [prompt],
                 config,
                 priority,
+                model=model,
                 adapter=adapter,
             )
         )
