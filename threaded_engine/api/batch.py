@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ..contracts.output import RequestOutput, merge
 from ..contracts.request import Request
-from ..errors import EngineError, OverloadedError, RequestError
+from ..errors import EngineError, RequestError
 from .prompts import Options, Prompt
 from .session import Session, Sink
 
 Completed: TypeAlias = tuple[int, RequestOutput | EngineError]
 
-RETRY_SECONDS = 0.05  # while other callers keep the queue full
+RETRY_SECONDS = 0.05  # while other callers keep the queue full, or a reload has closed the model
 
 
 class Asking(Protocol):
@@ -99,10 +99,11 @@ class Feed:
 
     def __init__(self, session: Session, options: Options, sink: Sink, return_exceptions: bool) -> None:
         self.batch, self._options = Batch(session, sink, numbered=True), options
+        self._engine = session.engine
         self._window, self._return_exceptions = _window(session, options.model), return_exceptions
         self._partial: dict[str, dict[int, RequestOutput]] = {}  # by request, then by choice
         self._offered = 0
-        self.refused: list[Prompt] = []  # the one that found the queue full, until `offer_again`
+        self.refused: list[Prompt] = []  # the one that must wait, until `offer_again`
 
     @property
     def has_room(self) -> bool:
@@ -112,13 +113,19 @@ class Feed:
         failures: list[Completed] = []
         try:
             self.batch.add(self._offered, prompt, self._options)
-        except OverloadedError:
-            self.refused = [prompt]
-            return []
         except RequestError as error:
+            if self._will_pass(error):
+                self.refused = [prompt]
+                return []
             failures = self._failure(self._offered, error)
         self._offered, self.refused = self._offered + 1, []
         return failures
+
+    def _will_pass(self, error: RequestError) -> bool:
+        if error.code != "not_ready":
+            return error.code == "overloaded"
+        metrics = self._engine.metrics()
+        return metrics["models"].get(self._options.model, metrics)["state"] not in ("unloaded", "failed")
 
     def offer_again(self) -> list[Completed]:
         return self.offer(*self.refused)

@@ -1,6 +1,7 @@
 """What Engine and AsyncEngine share: a running ThreadedEngine whose outputs go to their callers."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -9,10 +10,10 @@ from ..config.editing import edited
 from ..config.engine import EngineConfig
 from ..contracts.forks import Birthplace
 from ..contracts.output import RequestOutput
-from ..contracts.progress import OnProgress
+from ..contracts.progress import LoadProgress, OnProgress
 from ..contracts.request import Request
 from ..contracts.trace import EventTraceRecorder
-from ..errors import ConfigError
+from ..errors import ConfigError, EngineError
 from .interface import ThreadedEngine
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | EngineConfig
@@ -49,8 +50,16 @@ class Session:
         self, device: str, trace_recorder: EventTraceRecorder | None, on_progress: OnProgress | None
     ) -> None:
         self._sinks: dict[str, Sink] = {}
+        self._on_progress = on_progress
+        self._reporting_thread: threading.Thread | None = None
         self.birthplace, self.engine = Birthplace(), ThreadedEngine.create()
-        self.engine.init(device, self._route, trace_recorder, on_progress=on_progress)
+        report = self._report if callable(on_progress) else on_progress
+        self.engine.init(device, self._route, trace_recorder, on_progress=report)
+
+    def _report(self, progress: LoadProgress) -> None:
+        self._reporting_thread = threading.current_thread()
+        if self._on_progress:
+            self._on_progress(progress)
 
     def _route(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
@@ -59,6 +68,8 @@ class Session:
 
     def add(self, request: Request, sink: Sink) -> None:
         """Call `forget` afterwards, also if this raises."""
+        if threading.current_thread() is self._reporting_thread:
+            raise EngineError("cannot make a request inside on_progress, whose thread delivers the outputs")
         self._sinks[request.request_id] = sink
         self.engine.add_request(request)
 
