@@ -1,20 +1,41 @@
 """An adapter gives what its merged weights give, whatever else is in the batch."""
 
+import json
+import random
+import shutil
+
+import mlx.core as mx
+import numpy as np
 import pytest
+from PIL import Image
 
 from support import loras
+from support.host import chat
+from support.real_models import needs_kernels
 from support.tiny_models import assert_greedy, text_logprobs
+from threaded_engine import ConfigError
+from threaded_engine.backend.adapters.reading import read_adapter
+from threaded_engine.backend.loading.checkpoints import fetch
 
 GREEDY = {"max_tokens": 8, "ignore_eos": True, "logprobs": True}
 PROMPT = list(range(40, 70))
 
 
-def assert_as_merged(host, folders, tolerance=0.03):
-    """`folders` has the merged model of each adapter."""
+def sources(made):
+    return {name: str(each.adapter) for name, each in made.items()}
+
+
+def logprobs(output):
+    assert output.error is None
+    return [entry.logprob for entry in output.logprobs]
+
+
+def assert_as_merged(host, base, made):
+    folders = {None: base} | {name: each.merged for name, each in made.items()}
     requests = {name: host.add(PROMPT, adapter=name, **GREEDY) for name in folders}
     outputs = {name: host.wait(request) for name, request in requests.items()}
     for name, output in outputs.items():
-        assert_greedy(output, text_logprobs(folders[name], PROMPT, output.output_token_ids), tolerance)
+        assert_greedy(output, text_logprobs(folders[name], PROMPT, output.output_token_ids), 0.03)
     firsts = [output.logprobs[0].logprob for output in outputs.values()]
     assert len(set(firsts)) == len(firsts)
 
@@ -25,5 +46,123 @@ def assert_as_merged(host, folders, tolerance=0.03):
 def test_both_formats_beside_each_other_and_none(start, tiny, tmp_path, kernels, kind):
     base = tiny(kind)
     made = {"peft": loras.peft(tmp_path / "peft", base), "mlx": loras.mlx_lm(tmp_path / "mlx", base)}
-    host = start(base, adapters={name: str(each.adapter) for name, each in made.items()})
-    assert_as_merged(host, {None: base} | {name: each.merged for name, each in made.items()})
+    assert_as_merged(start(base, adapters=sources(made)), base, made)
+
+
+def test_ranks_and_scales_per_module_and_the_vocabulary(start, tiny, tmp_path, kernels):
+    base, patterns = tiny("qwen3"), {"rank_pattern": {"q_proj": 19}, "alpha_pattern": {"down_proj": 1}}
+    made = {
+        "patterns": loras.peft(tmp_path / "a", base, **patterns),
+        "rslora": loras.peft(tmp_path / "b", base, use_rslora=True, **patterns),
+        "vocabulary": loras.peft(tmp_path / "c", base, "lm_head|model.embed_tokens"),
+    }
+    assert_as_merged(start(base, adapters=sources(made)), base, made)
+
+
+def test_stacks_of_experts_from_each_generation_of_peft(start, tiny, tmp_path, kernels):
+    base = tiny("qwen3_moe")
+    made = {version: loras.peft_on_stacks(tmp_path / version, base, version) for version in ("0.18.1", "0.22.0")}
+    assert_as_merged(start(base, adapters=sources(made)), base, made)
+
+
+def test_over_quantised_weights(start, tiny, tmp_path, kernels):
+    base = tiny(quantization={"bits": 8, "group_size": 32})
+    made = {"a": loras.mlx_lm(tmp_path, base)}
+    assert_as_merged(start(base, adapters=sources(made)), base, made)
+
+
+def test_an_image_encoder_is_adapted_under_the_names_of_transformers(start, tiny, tmp_path, kernels):
+    def rename(module):
+        return "model." + module.replace("vision_tower", "visual").replace("language_model.model", "language_model")
+
+    base = tiny("qwen3_vl")
+    made = loras.peft(tmp_path, base, r".*(proj|qkv|linear_fc\d)", rename=rename)
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 84, 3), np.uint8))
+    prompt = chat([{"type": "image", "image": image}, {"type": "text", "text": "What is it?"}])
+    host = start(base, adapters={"a": str(made.adapter)})
+    host.run(prompt, **GREEDY)  # the bare model's encoding of the image is now cached
+    found = logprobs(host.run(prompt, adapter="a", **GREEDY))
+    np.testing.assert_allclose(found, logprobs(host.reload(made.merged).run(prompt, **GREEDY)), atol=0.03)
+
+
+@needs_kernels
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe_text"])
+def test_the_bits_survive_batches_drafts_and_preemption(start, tiny, tmp_path, kind):
+    base, long = tiny(kind), GREEDY | {"max_tokens": 40, "prompt_logprobs": 0}
+    made = {name: loras.mlx_lm(tmp_path / name, base, seed=seed) for seed, name in enumerate("ab")}
+    common = {"adapters": sources(made), "quantization": "q4"}
+    cases = [(random.Random(0).choices(range(9), k=45), name) for name in ("a", None, "b", "a")]
+
+    def bits(output):
+        return logprobs(output), [entry.logprob for entry in output.prompt_logprobs[1:]]
+
+    host = start(base, speculative_mode="disable", **common)
+    alone = [bits(host.run(prompt, adapter=name, **long)) for prompt, name in cases]
+    drafts = {"speculative_mode": "small_draft", "additional_models": [str(base)], "spec_draft_length": 3}
+    host.reload(base, max_total_sequence_length=200, prefill_chunk_size=17, **drafts, **common)
+    requests = [host.add(prompt, adapter=name, **long) for prompt, name in cases]
+    assert [bits(host.wait(request)) for request in requests] == alone
+    assert min(host.engine.metrics()[key] for key in ("preemptions", "accepted_tokens")) > 0
+
+
+def test_cached_state_follows_content_and_not_names(start, tiny, tmp_path):
+    first, second = (loras.peft(tmp_path / str(seed), tiny(), seed=seed) for seed in (1, 2))
+    copy = shutil.copytree(first.adapter, tmp_path / "copy")
+    adapters = {"a": str(first.adapter), "copy": str(copy)}
+    host = start(tiny(), adapters=adapters)
+    cached = [host.run(PROMPT, adapter=name, **GREEDY).cached_tokens for name in (None, "a", "copy", None)]
+    assert cached == [0, 0, len(PROMPT) - 1, len(PROMPT) - 1]
+    shutil.copytree(second.adapter, first.adapter, dirs_exist_ok=True)
+    output = host.reload(tiny(), adapters=adapters).run(PROMPT, adapter="a", **GREEDY)
+    assert output.cached_tokens == 0
+    assert_greedy(output, text_logprobs(second.merged, PROMPT, output.output_token_ids), 0.03)
+
+
+def test_the_key_is_of_weights_and_scale(tiny, tmp_path):
+    keys = [
+        read_adapter(str(loras.peft(tmp_path / str(i), tiny(), **settings).adapter), fetch(str(tiny()))).key
+        for i, settings in enumerate([{}, {"lora_dropout": 0.1}, {"lora_alpha": 9}, {"seed": 1}])
+    ]
+    assert (keys[0] == keys[1], len(set(keys))) == (True, 3)
+
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+HALVES = {f"{Q}.lora_A.weight": mx.ones((4, 64)), f"{Q}.lora_B.weight": mx.ones((64, 4))}
+BROKEN = [
+    ({"use_dora": True}, HALVES, "DoRA"),
+    ({"modules_to_save": ["lm_head"]}, HALVES, "modules_to_save.*lm_head"),
+    ({"peft_type": "IA3"}, HALVES, "IA3"),
+    ({"init_lora_weights": "pissa"}, HALVES, "pissa"),
+    ({"r": 8}, HALVES, "rank 4"),
+    ({"lora_alpha": "8"}, HALVES, "lora_alpha"),
+    ({"rank_pattern": {"(": 1}}, HALVES, "rank_pattern"),
+    ({"target_parameters": 1}, HALVES, "target_parameters"),
+    ({}, {}, "no low-rank weights"),
+    ({}, dict(list(HALVES.items())[:1]), "one of the two halves"),
+    ({}, HALVES | {f"{Q}.base_layer.bias": mx.ones(64)}, "base_layer.bias"),
+    ({}, HALVES | {f"{Q}.lora_A.weight": mx.full((4, 64), mx.nan)}, "not finite"),
+    ({}, HALVES | {f"{Q}.lora_A.weight": mx.ones((4, 96))}, "q_proj.*another base"),
+    ({}, {name.replace(".0.", ".7."): half for name, half in HALVES.items()}, r"layers\.7.*another base"),
+]
+
+
+def test_a_broken_adapter_is_refused_by_its_cause(start, tiny, tmp_path):
+    host, weights = start(tiny()), tmp_path / "adapter_model.safetensors"
+    before = logprobs(host.run(PROMPT, **GREEDY))
+
+    def refused(cause, source=tmp_path):
+        with pytest.raises(ConfigError, match=f"adapter 'bad'.*{cause}"):
+            host.reload(tiny(), adapters={"bad": str(source)})
+
+    refused("does not exist", tmp_path / "missing")
+    refused("no adapter_config.json")
+    for settings, halves, cause in BROKEN:
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4} | settings))
+        mx.save_safetensors(str(weights), halves)
+        refused(cause)
+    refused("it is a file", weights)
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused("truncated")
+    weights.unlink()
+    refused("no adapter_model.safetensors")
+    np.testing.assert_allclose(logprobs(host.run(PROMPT, **GREEDY)), before, atol=1e-4)

@@ -58,6 +58,7 @@ class LocalBackend:
         return checkpoints.with_head(checkpoint, source)
 
     def fetch_adapter(self, source: str, checkpoint: Checkpoint) -> Adapter:
+        assert isinstance(checkpoint, MlxCheckpoint)
         return read_adapter(source, checkpoint)
 
     def estimate(self, checkpoint: Checkpoint, quantization: str | None, *, draft: bool = False) -> Footprint:

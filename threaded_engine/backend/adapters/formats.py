@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
 
 from ...errors import ConfigError
 
@@ -19,31 +21,37 @@ _VARIANTS = {
     "use_bdlora": "BD-LoRA",
     "arrow_config": "Arrow",
     "kasa_config": "KaSA",
-    "target_parameters": "bare parameters",
 }
 # These take their start out of the base's weights, so the adapter fits only a base that lacks it.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga", "astra")
 MERGE_IT = "merge it into the model, and serve that"
+# transformers holds all experts in two bare parameters. PEFT wraps their module once for each, in this order.
+_STACKS = ("gate_up_proj", "down_proj")
+_STACKED_BY_INPUT = ("gpt_oss", "llama4", "llama4_text")  # as (experts, inputs, outputs)
+
+Halves: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 
 
 class Format(Protocol):
     """Making one refuses a config that cannot be honoured."""
 
     weights_file: str
-    # Whether it was trained on MLX's own classes: its halves are stored transposed, and an update to
-    # an embedding also reaches a head that is tied to it.
+    # Whether it was trained on MLX's own classes, where an update to an embedding also reaches a tied head.
     from_mlx: bool
     base: object  # the model that it says it was trained on
 
     def half(self, weight: str) -> tuple[str, str] | None:
         """The module, and "a" or "b". None for a weight that changes nothing."""
 
+    def arrange(self, module: str, a: NDArray[Any], b: NDArray[Any]) -> Halves:
+        """As the `down` and `up` of an Update."""
+
     def scale(self, module: str, rank: int) -> float: ...
 
 
-def format_of(config: Mapping[str, Any]) -> Format:
+def format_of(config: Mapping[str, Any], model_type: str) -> Format:
     if "peft_type" in config:
-        return Peft(config)
+        return Peft(config, model_type)
     if "lora_parameters" in config or "fine_tune_type" in config:
         return MlxLm(config)
     raise ConfigError("its adapter_config.json has neither PEFT's peft_type nor mlx-lm's lora_parameters")
@@ -53,7 +61,7 @@ class Peft:
     weights_file, from_mlx = "adapter_model.safetensors", False
     _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], model_type: str) -> None:
         if config["peft_type"] != "LORA":
             raise ConfigError(f"its peft_type is {config['peft_type']!r}, and only LORA is supported")
         for key, feature in _VARIANTS.items():
@@ -65,13 +73,36 @@ class Peft:
                 "PEFT's path_initial_model_for_weight_conversion"
             )
         self.base, self._config = config.get("base_model_name_or_path"), config
+        if not isinstance(parameters := config.get("target_parameters") or [], list):
+            raise ConfigError("its target_parameters must be a list of names")
+        self._parameters = tuple(f".{name}" for name in parameters)
+        # Until 0.19.1, PEFT could take a stack's outputs for its inputs.
+        version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))[:3]))
+        self._mirrored = version == (0, 19, 0) or (version < (0, 19) and model_type not in _STACKED_BY_INPUT)
 
     def half(self, weight: str) -> tuple[str, str] | None:
         if match := self._HALF.fullmatch(weight):
-            return match[1], match[2].lower()
+            return self._unwrapped(match[1]), match[2].lower()
         if weight.endswith(".base_layer.weight"):  # a frozen copy, saved beside an adapted embedding
             return None
         raise _not_a_half(weight)
+
+    def _unwrapped(self, wrapper: str) -> str:
+        module, depth = wrapper.replace(".base_layer", ""), wrapper.count(".base_layer")
+        stacks = [name for stack in reversed(_STACKS) if self._is_parameter(name := f"{module}.{stack}")]
+        return stacks[depth] if depth < len(stacks) else wrapper
+
+    def _is_parameter(self, name: str) -> bool:
+        return f".{name}".endswith(self._parameters)
+
+    def arrange(self, module: str, a: NDArray[Any], b: NDArray[Any]) -> Halves:
+        if not self._is_parameter(module):
+            return a, b
+        rank = int(self._setting(module, "rank_pattern", "r"))
+        if a.ndim != 2 or b.shape[1:] != a.shape[:1] or rank < 1 or not len(a) or len(a) % rank:
+            raise ConfigError(f"the halves for {module} are not stacks of rank {rank}")
+        down, up = a.reshape(len(a) // rank, rank, -1), b.reshape(len(b), rank, -1).transpose(2, 0, 1)
+        return (up.swapaxes(1, 2), down.swapaxes(1, 2)) if self._mirrored else (down, up)
 
     def scale(self, module: str, rank: int) -> float:
         stated = self._setting(module, "rank_pattern", "r")
@@ -80,9 +111,10 @@ class Peft:
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
     def _setting(self, module: str, patterns: str, default: str) -> float:
+        name = f"{module}.weight" if self._is_parameter(f"{module}.weight") else module
         try:
             for pattern, value in (self._config.get(patterns) or {}).items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                if re.fullmatch(rf"(.*\.)?({pattern})", name):
                     return _number(patterns, value)
         except (re.error, AttributeError) as error:
             raise ConfigError(f"its {patterns} must map regular expressions to numbers: {error}") from None
@@ -104,6 +136,9 @@ class MlxLm:
         if not weight.endswith((".lora_a", ".lora_b")):
             raise _not_a_half(weight)
         return weight.rpartition(".")[0], weight[-1]
+
+    def arrange(self, module: str, a: NDArray[Any], b: NDArray[Any]) -> Halves:
+        return (a.T, b.T) if a.ndim == 2 else (a, b)
 
     def scale(self, module: str, rank: int) -> float:
         _check_rank(module, rank, self._rank)

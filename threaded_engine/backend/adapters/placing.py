@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.nn as nn
 import numpy as np
+from numpy.typing import NDArray
 
 from ...errors import ConfigError
 from ...kernels.fusion import family
@@ -21,6 +22,7 @@ _SYNONYMS = {
     "vision_model": "vision",
     "visual": "vision",
     "h": "layers",
+    "block_sparse_moe": "mlp",
     "switch_mlp": "experts",
     "switch_glu": "experts",
 }
@@ -28,6 +30,7 @@ _SYNONYMS = {
 _RENAMED = {
     "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
     "shared_mlp.output_linear": ("mlp.down_proj",),
+    "experts.gate_up_proj": ("experts.gate_proj", "experts.up_proj"),
     "experts.w1": ("experts.gate_proj",),
     "experts.w2": ("experts.down_proj",),
     "experts.w3": ("experts.up_proj",),
@@ -80,12 +83,18 @@ def place(lora: Lora, model: nn.Module) -> Iterator[Placed]:
         if rescaled is not None and name.endswith(rescaled):
             raise ConfigError(f"it changes {name}, which {family(model)} models rescale; {MERGE_IT}")
         targets = _targets(name, sites)
-        for site, up in zip(targets, np.array_split(update.up, len(targets), axis=-2), strict=True):
+        for site, up in zip(targets, _divide(update.up, len(targets), family(model)), strict=True):
             for placed in _uses(name, site, update._replace(up=up), lora.from_mlx):
                 if (site.path, placed.lookup) in taken:
                     raise ConfigError(f"it changes {site.path} twice, once as {name}")
                 taken.add((site.path, placed.lookup))
                 yield placed._replace(update=_fit(name, site, placed.update))
+
+
+def _divide(up: NDArray[np.float16], count: int, model_type: str) -> list[NDArray[np.float16]]:
+    interleaved = model_type == "gpt_oss"
+    parts = [up[..., i::count, :] for i in range(count)] if interleaved else np.array_split(up, count, -2)
+    return [np.ascontiguousarray(part) for part in parts]
 
 
 def _sites(container: Any, path: str, parent: Site | None) -> Iterator[Site]:

@@ -12,12 +12,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ...contracts.backend import Adapter, Checkpoint
+from ...contracts.backend import Adapter
 from ...errors import ConfigError
+from ..loading.checkpoints import MlxCheckpoint
 from ..loading.download import locate_adapter
 from ..loading.folder import FolderState, read_bytes, read_json
 from ..loading.sources import read_header
-from .formats import Format, MlxLm, Peft, format_of
+from .formats import Format, Halves, MlxLm, Peft, format_of
 from .updates import Update
 
 logger = logging.getLogger("threaded_engine")
@@ -38,12 +39,12 @@ class Lora(Adapter):
         return self.state.changed()
 
 
-def read_adapter(source: str, checkpoint: Checkpoint) -> Lora:
+def read_adapter(source: str, checkpoint: MlxCheckpoint) -> Lora:
     folder = locate_adapter(source, _CONFIG, _WEIGHTS)
     state = FolderState(folder, lambda place: [place / name for name in (_CONFIG, *_WEIGHTS)])
     if not (folder / _CONFIG).exists():
         raise ConfigError(f"it has no {_CONFIG}")
-    format = format_of(read_json(folder / _CONFIG))
+    format = format_of(read_json(folder / _CONFIG), checkpoint.config["model_type"])
     if not (folder / format.weights_file).exists():
         raise ConfigError(f"it has no {format.weights_file} (a pickled .bin file is never read)")
     updates = dict(_updates(folder / format.weights_file, format))
@@ -61,13 +62,11 @@ def _updates(path: Path, format: Format) -> Iterator[tuple[str, Update]]:
             pairs[found[0]][found[1]] = entry
     if not pairs:
         raise ConfigError(f"its {path.name} has no low-rank weights")
-    stacks: dict[str, dict[int, tuple[NDArray[Any], NDArray[Any]]]] = defaultdict(dict)
+    stacks: dict[str, dict[int, Halves]] = defaultdict(dict)
     for module, halves in pairs.items():
         if len(halves) < 2:
             raise ConfigError(f"it has only one of the two halves for {module}")
-        down, up = (_read(path, module, halves[half]) for half in "ab")
-        if format.from_mlx and down.ndim == 2:
-            down, up = down.T, up.T
+        down, up = format.arrange(module, *(_read(path, module, halves[half]) for half in "ab"))
         if not (update := Update.of(module, down, up, 1)):
             continue
         scale = format.scale(module, down.shape[-2])
