@@ -45,7 +45,9 @@ def write_adapter(folder: Path, config: dict, seed: int) -> str:
                 halves[name] = rng.standard_normal(shape, np.float32) * 0.02
     folder.mkdir()
     save_file(halves, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": 16}))
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": 16})
+    )
     return str(folder)
 
 

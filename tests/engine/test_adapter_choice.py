@@ -75,5 +75,7 @@ def test_a_bad_config(settings, problem):
 
 
 def test_a_relative_folder_lies_beside_the_config_file(tmp_path):
-    (path := tmp_path / "engine.json").write_text(json.dumps({"model": "a", "adapters": {"x": "./x", "y": "o/y"}}))
+    (path := tmp_path / "engine.json").write_text(
+        json.dumps({"model": "a", "adapters": {"x": "./x", "y": "o/y"}})
+    )
     assert EngineConfig.from_file(path).adapters == {"x": str(tmp_path / "x"), "y": "o/y"}

@@ -61,7 +61,9 @@ def test_ranks_and_scales_per_module_and_the_vocabulary(start, tiny, tmp_path, k
 
 def test_stacks_of_experts_from_each_generation_of_peft(start, tiny, tmp_path, kernels):
     base = tiny("qwen3_moe")
-    made = {version: loras.peft_on_stacks(tmp_path / version, base, version) for version in ("0.18.1", "0.22.0")}
+    made = {
+        version: loras.peft_on_stacks(tmp_path / version, base, version) for version in ("0.18.1", "0.22.0")
+    }
     assert_as_merged(start(base, adapters=sources(made)), base, made)
 
 
@@ -73,7 +75,9 @@ def test_over_quantised_weights(start, tiny, tmp_path, kernels):
 
 def test_an_image_encoder_is_adapted_under_the_names_of_transformers(start, tiny, tmp_path, kernels):
     def rename(module):
-        return "model." + module.replace("vision_tower", "visual").replace("language_model.model", "language_model")
+        return "model." + module.replace("vision_tower", "visual").replace(
+            "language_model.model", "language_model"
+        )
 
     base = tiny("qwen3_vl")
     made = loras.peft(tmp_path, base, r".*(proj|qkv|linear_fc\d)", rename=rename)
@@ -139,7 +143,7 @@ BROKEN = [
     ({"target_parameters": 1}, HALVES, "target_parameters"),
     ({}, {}, "no low-rank weights"),
     ({}, dict(list(HALVES.items())[:1]), "one of the two halves"),
-    ({}, HALVES | {f"{Q}.base_layer.bias": mx.ones(64)}, "base_layer.bias"),
+    ({"bias": "all"}, HALVES | {f"{Q}.base_layer.bias": mx.ones(64)}, "base_layer.bias"),
     ({}, HALVES | {f"{Q}.lora_A.weight": mx.full((4, 64), mx.nan)}, "not finite"),
     ({}, HALVES | {f"{Q}.lora_A.weight": mx.ones((4, 96))}, "q_proj.*another base"),
     ({}, {name.replace(".0.", ".7."): half for name, half in HALVES.items()}, r"layers\.7.*another base"),

@@ -59,7 +59,7 @@ def peft(folder, base, modules=PROJECTIONS, *, seed=0, rename=lambda module: mod
 
 
 def peft_on_stacks(folder, base, version):
-    """On Qwen3's experts, which transformers holds in two parameters."""
+    """On Qwen3's experts, which transformers holds in two parameters, and on a router."""
     mx.random.seed(0)
     weights, halves, ranks = mx.load(str(base / "model.safetensors")), {}, {"gate_up_proj": 4, "down_proj": 2}
     wrappers = {"experts.base_layer": ("gate_up_proj", ["gate", "up"]), "experts": ("down_proj", ["down"])}
@@ -67,14 +67,21 @@ def peft_on_stacks(folder, base, version):
         names = [f"model.layers.1.mlp.switch_mlp.{part}_proj.weight" for part in parts]
         weight, rank = mx.concatenate([weights[name] for name in names], axis=1), ranks[stack]
         experts, outputs, inputs = (natural := weight if version >= "0.19.1" else weight.swapaxes(1, 2)).shape
-        a, b = mx.random.normal((experts, rank, inputs)) * 0.1, mx.random.normal((outputs, rank, experts)) * 0.1
+        a, b = (
+            mx.random.normal((experts, rank, inputs)) * 0.1,
+            mx.random.normal((outputs, rank, experts)) * 0.1,
+        )
         change = 4 / rank * mx.einsum("eri,ore->eoi", a, b)
         weight = weight + (change if natural is weight else change.swapaxes(1, 2))
         weights |= zip(names, weight.split(len(names), axis=1), strict=True)
         prefix = f"base_model.model.model.layers.1.mlp.{wrapper}"
         halves |= {f"{prefix}.lora_A.weight": a.flatten(0, 1), f"{prefix}.lora_B.weight": b.flatten(1, 2)}
+    router = "model.layers.0.mlp.gate"
+    a, b = mx.random.normal((2, 64)) * 0.1, mx.random.normal((4, 2)) * 0.1
+    weights[f"{router}.weight"] += 2 * b @ a
+    halves |= {f"base_model.model.{router}.lora_A.weight": a, f"base_model.model.{router}.lora_B.weight": b}
     config = {"peft_type": "LORA", "peft_version": version, "r": 2, "lora_alpha": 4}
-    config |= {"rank_pattern": {r".*\.gate_up_proj": 4}, "target_parameters": list(ranks)}
+    config |= {"rank_pattern": {r".*\.gate_up_proj": 4}, "target_parameters": [*ranks, "gate.weight"]}
     return _save(folder, base, config, "adapter_model.safetensors", halves, weights)
 
 
@@ -92,7 +99,11 @@ def mlx_lm(folder, base, *, seed=0):
         for name, half in tree_flatten(model.trainable_parameters())
     }
     model.update(tree_unflatten(list(halves.items())))
-    fused = [(name, each.fuse(dequantize=True)) for name, each in nn.Module.named_modules(model) if hasattr(each, "fuse")]
+    fused = [
+        (name, each.fuse(dequantize=True))
+        for name, each in nn.Module.named_modules(model)
+        if hasattr(each, "fuse")
+    ]
     model.update_modules(tree_unflatten(fused))
     config = {"fine_tune_type": "lora", "num_layers": len(model.layers), "lora_parameters": parameters}
     return _save(folder, base, config, "adapters.safetensors", halves, dict(tree_flatten(model.parameters())))

@@ -39,6 +39,7 @@ class GenerationOptions(TypedDict, total=False):
 
     priority: int
     model: str | None
+    adapter: str | None
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None

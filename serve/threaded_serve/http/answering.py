@@ -30,7 +30,9 @@ class Answer(Response):
         exchange, job = self._exchange, self._exchange.job
         try:
             async with self._lane:
-                outputs = await self._engine.submit(job.prompts, model=job.model, **job.generation)
+                outputs = await self._engine.submit(
+                    job.prompts, model=job.model, adapter=job.adapter, **job.generation
+                )
             async with contextlib.aclosing(outputs):
                 if job.stream:
                     return await self._stream(outputs, send)

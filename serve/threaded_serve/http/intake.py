@@ -15,6 +15,7 @@ from .bodies import SMALL_BODY_BYTES, parse_json, read_json_bytes
 from .errors import ApiError
 from .fields import Fields
 from .job import Job
+from .names import look_up
 from .remote_images import fetch_images
 
 # Requests take turns at threads with others of their own size only. Large ones get few, because
@@ -64,9 +65,8 @@ class Intake:
             return None
 
     async def _choose_model(self, request: Request, job: Job) -> None:
-        """Without `models` in the config, any name is served."""
-        config = await self.config(request)
-        job.model = (job.model or None) if config and config.models else None
+        named = look_up(await self.config(request), job.model)
+        job.name, job.model, job.adapter = named[:3] if named else (None, None, None)
         await self._wait_for_load(request, job.model)
 
     async def _wait_for_load(self, request: Request, name: str | None) -> None:

@@ -48,7 +48,9 @@ _THINKING_BUDGETS = {
 @dataclass
 class Job:
     prompts: list[Any] = field(default_factory=list)
-    model: str | None = None  # the name asked for; the intake drops it if the engine serves any name
+    model: str | None = None  # the name asked for, until the intake has looked it up
+    adapter: str | None = None
+    name: str | None = None  # what the reply calls the model, unless the default has stood in
     generation: Json = field(default_factory=dict)
     template_kwargs: Json = field(default_factory=dict)
     toolbox: Toolbox = field(default_factory=Toolbox)
@@ -111,7 +113,7 @@ class Job:
         """An output without what the client ruled out."""
         if output.finish_reason == "abort":
             raise ApiError(503, "the request was aborted by an unload, a reset or a shutdown", code="aborted")
-        output = replace(output, model=self.model) if self.model else output
+        output = replace(output, model=self.name) if self.name else output
         return _without_answer(output) if self.prompt_only else output
 
 

@@ -83,20 +83,24 @@ class Peft:
     def half(self, weight: str) -> tuple[str, str] | None:
         if match := self._HALF.fullmatch(weight):
             return self._unwrapped(match[1]), match[2].lower()
-        if weight.endswith(".base_layer.weight"):  # a frozen copy, saved beside an adapted embedding
+        frozen = ("weight", "bias") if self._config.get("bias", "none") == "none" else ("weight",)
+        if weight.rpartition(".base_layer.")[2] in frozen:  # saved beside an adapted embedding or head
             return None
         raise _not_a_half(weight)
 
     def _unwrapped(self, wrapper: str) -> str:
         module, depth = wrapper.replace(".base_layer", ""), wrapper.count(".base_layer")
-        stacks = [name for stack in reversed(_STACKS) if self._is_parameter(name := f"{module}.{stack}")]
+        stacks = [name for stack in reversed(_STACKS) if self._is_stack(name := f"{module}.{stack}")]
         return stacks[depth] if depth < len(stacks) else wrapper
+
+    def _is_stack(self, name: str) -> bool:
+        return name.rpartition(".")[0].endswith("experts") and self._is_parameter(name)
 
     def _is_parameter(self, name: str) -> bool:
         return f".{name}".endswith(self._parameters)
 
     def arrange(self, module: str, a: NDArray[Any], b: NDArray[Any]) -> Halves:
-        if not self._is_parameter(module):
+        if not self._is_stack(module):
             return a, b
         rank = int(self._setting(module, "rank_pattern", "r"))
         if a.ndim != 2 or b.shape[1:] != a.shape[:1] or rank < 1 or not len(a) or len(a) % rank:

@@ -4,35 +4,24 @@ from datetime import UTC, datetime
 
 from threaded_engine import EngineConfig
 
-from ..errors import ApiError
 from ..fields import Json
+from ..names import Named, look_up, names, no_such_model
 
 
 def model_list(config: EngineConfig | None, created: int) -> Json:
-    """From the complete config. The default model is first."""
-    entries = [_entry(name, context, created) for name, context in _contexts(config).items()]
+    entries = [_entry(named, created) for named in names(config).values()]
     first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
     return {"object": "list", "data": entries, "has_more": False, "first_id": first, "last_id": last}
 
 
 def find_model(config: EngineConfig | None, name: str | None, created: int) -> Json:
-    contexts = _contexts(config)
-    if config and not (name and config.models):
-        name = config.model
-    if name is None or name not in contexts:
-        known = f"the models are {', '.join(map(repr, contexts))}" if contexts else "no model is loaded"
-        raise ApiError(404, f"there is no such model; {known}", param="model", code="model_not_found")
-    return _entry(name, contexts[name], created)
-
-
-def _contexts(config: EngineConfig | None) -> dict[str, int | None]:
     if config is None:
-        return {}
-    named = {name: own.get("max_single_sequence_length") for name, own in (config.models or {}).items()}
-    return {str(config.model): config.max_single_sequence_length, **named}
+        raise no_such_model("there is no such model; no model is loaded")
+    return _entry(look_up(config, name) or names(config)[str(config.model)], created)
 
 
-def _entry(name: str, context: int | None, created: int) -> Json:
+def _entry(named: Named, created: int) -> Json:
+    name, context, parent = named.name, named.context, {"parent": named.model} if named.adapter else {}
     openai = {"object": "model", "created": created, "owned_by": "threaded-engine", "max_model_len": context}
     anthropic = {
         "type": "model",
@@ -42,4 +31,4 @@ def _entry(name: str, context: int | None, created: int) -> Json:
         "max_input_tokens": context,
         "max_tokens": context,
     }
-    return {"id": name, **openai, **anthropic}
+    return {"id": name, **openai, **anthropic, **parent}

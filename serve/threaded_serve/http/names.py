@@ -1,0 +1,43 @@
+"""What a request's `model` can name: a model, or an adapter of one."""
+
+from typing import NamedTuple
+
+from threaded_engine import EngineConfig
+
+from .errors import ApiError
+
+
+class Named(NamedTuple):
+    name: str
+    model: str
+    adapter: str | None
+    context: int | None
+
+
+def names(config: EngineConfig | None) -> dict[str, Named]:
+    """From the complete config. The default model is first. An adapter whose name is taken by an earlier
+    model's goes by MODEL:NAME."""
+    if config is None:
+        return {}
+    models = {str(config.model): vars(config), **(config.models or {})}
+    found = {
+        name: Named(name, name, None, own.get("max_single_sequence_length")) for name, own in models.items()
+    }
+    for model, own in models.items():
+        for adapter in own.get("adapters") or ():
+            name = f"{model}:{adapter}" if adapter in found else adapter
+            found.setdefault(name, found[model]._replace(name=name, adapter=adapter))
+    return found
+
+
+def look_up(config: EngineConfig | None, name: str | None) -> Named | None:
+    """None for the default model, which without `models` in the config answers to any name."""
+    known = names(config)
+    if name and name not in known and config and config.models:
+        listed = ", ".join(map(repr, known))
+        raise no_such_model(f"there is no model named {name[:200]!r}; the models are {listed}")
+    return known.get(name or "")
+
+
+def no_such_model(problem: str) -> ApiError:
+    return ApiError(404, problem, param="model", code="model_not_found")
