@@ -6,6 +6,7 @@ from support.host import Host
 from support.scripted import ScriptedBackend
 from threaded_engine import ThreadedEngine
 from threaded_engine.backend import local
+from threaded_engine.kernels import extension
 from threaded_engine.runtime.threaded import ThreadedEngineImpl
 
 settings.register_profile(
@@ -59,6 +60,16 @@ def kernels(request, monkeypatch):
     elif local.extension() is None:
         pytest.skip("the native kernels are not built")
     return request.param
+
+
+@pytest.fixture
+def kernel_pool():
+    """For a test that runs the kernels on its own thread."""
+    if native := extension():
+        native.set_threads(2)
+    yield
+    if native:
+        native.set_threads(0)
 
 
 @pytest.fixture(scope="session")

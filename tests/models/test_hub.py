@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils._http import default_client_factory
 
+from support.tiny_gguf import File
 from threaded_engine import ConfigError, Engine
 from threaded_engine.backend.loading.checkpoints import fetch
 from threaded_engine.backend.loading.folder import INDEX
@@ -21,11 +22,11 @@ class Hub:
         self.commits = {
             key: {p.name: p.read_bytes() for p in path.iterdir()} for key, path in folders.items()
         }
-        self.downloaded, self.asked, self.gated = [], 0, False
+        self.downloaded, self.asked, self.gated, self.gguf = [], 0, False, None
 
     def answer(self, request):
         self.asked += 1
-        parts = request.url.path.removeprefix("/api/models").split("/")[3:]
+        parts = request.url.path.removeprefix("/api/models").split("/", 5)[3:]
         action, revision, name = [*parts, "", "", ""][:3]
         commit = {"": NEW, "main": NEW, "v1": OLD}.get(revision, revision)
         if commit not in self.commits:
@@ -35,7 +36,8 @@ class Hub:
             entries = [{"type": "file", "path": n, "size": len(d), "oid": oid(d)} for n, d in files.items()]
             return httpx2.Response(200, json=entries)
         if action != "resolve":
-            return httpx2.Response(200, json={"id": "org/model", "sha": commit})
+            listed = {"siblings": [{"rfilename": n} for n in files], "gguf": self.gguf}
+            return httpx2.Response(200, json={"id": "org/model", "sha": commit, **listed})
         if self.gated:
             return httpx2.Response(401, headers={"X-Error-Code": "GatedRepo"})
         self.downloaded += [name] if request.method == "GET" else []
@@ -103,3 +105,58 @@ def test_a_gated_model_says_how_to_log_in(hub):
     hub.gated = True
     with pytest.raises(ConfigError, match=r"gated.*hf auth login"):
         fetch("org/model")
+
+
+@pytest.fixture
+def quants(hub, tiny, tmp_path_factory):
+    """Makes the newest commit a repository of GGUF files."""
+    folder, file = tmp_path_factory.mktemp("quants"), File(tiny()).quantise("Q4_0")
+    whole = file.write(folder / "whole.gguf").read_bytes()
+    file.write(folder / "m-Q8_0.gguf", split_max_tensors=12)
+    names = ("m-Q4_K_M", "m-UD-Q4_K_M", "m-IQ4_NL", "m.F16", "m-BF16", "mmproj-F16", "a-Q5_0", "b-Q5_0")
+    files = {f"{name}.gguf": whole + name.encode() for name in names}
+    hub.commits[NEW] = files | {f"Q8_0/{path.name}": path.read_bytes() for path in folder.glob("m-*")}
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("quant", "wanted"),
+    [
+        ("Q4_K_M", ["m-Q4_K_M"]),
+        ("ud-q4_k_m", ["m-UD-Q4_K_M"]),
+        ("F16", ["m.F16"]),
+        ("b-Q5_0.gguf", ["b-Q5_0"]),
+        ("Q8_0", ["Q8_0/m-Q8_0-00001-of-00002", "Q8_0/m-Q8_0-00002-of-00002"]),
+    ],
+)
+def test_only_the_chosen_gguf_is_downloaded_and_only_once(quants, quant, wanted):
+    fetch(f"org/model:{quant}")
+    assert sorted(quants.downloaded) == [f"{name}.gguf" for name in wanted]
+    asked = quants.asked
+    with Engine(f"org/model:{quant}") as engine:
+        assert len(engine.generate("a", max_tokens=2, ignore_eos=True).output_token_ids) == 2
+    assert quants.asked == asked
+
+
+def test_revision_pins_a_gguf(quants):
+    quants.commits[OLD] = {"old-Q4_K_M.gguf": quants.commits[NEW]["m-Q4_K_M.gguf"]}
+    found = [fetch("org/model:Q4_K_M", name).folder for name in ("v1", None, OLD)]
+    assert [path.parent.name for path in found] == [OLD, NEW, OLD]
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture", "said"),
+    [
+        ("org/model:Q4_NL", "llama", "no GGUF file for 'Q4_NL'.*m-IQ4_NL.gguf"),
+        ("org/model:Q5_0", "llama", "several .*a-Q5_0.gguf, b-Q5_0.gguf"),
+        ("org/model:Q4_K_M", "phi3", "'phi3'"),
+        ("org/model", "llama", "org/model:QUANT.*m-Q4_K_M.gguf"),
+    ],
+)
+def test_a_gguf_that_is_not_there_or_cannot_run_is_refused_before_any_download(
+    quants, model, architecture, said
+):
+    quants.gguf = {"architecture": architecture}
+    with pytest.raises(ConfigError, match=said):
+        fetch(model)
+    assert quants.downloaded == []

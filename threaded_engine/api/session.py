@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from ..config import rules
 from ..config.editing import edited
 from ..config.engine import EngineConfig
+from ..config.reading import is_gguf
 from ..contracts.forks import Birthplace
 from ..contracts.output import RequestOutput
 from ..contracts.progress import LoadProgress, OnProgress
@@ -40,7 +41,7 @@ def to_config(source: ConfigSource, settings: Mapping[str, Any]) -> EngineConfig
 
 
 def _names_config_file(name: str) -> bool:
-    if name.lower().endswith(".gguf"):
+    if is_gguf(name):
         return False
     return os.path.isfile(os.path.expanduser(name)) or (name.endswith(".json") and not os.path.isdir(name))
 

@@ -32,6 +32,8 @@ def locate(model: str, revision: str | None, vet: Callable[[Path], object]) -> P
         if revision:
             kind = "folder" if os.path.isdir(path) else "file"
             raise ConfigError(f"revision pins a model on Hugging Face, but {model} is a {kind}; remove it")
+        if os.path.isdir(path) and (files := models_among(os.listdir(path))) and not weight_files(path):
+            raise ConfigError(f"{model} has no safetensors; give one of its GGUF files: {', '.join(files)}")
         return path.absolute()
     if not colon and is_gguf(model):
         raise ConfigError(f"the model file {model} does not exist; for one on Hugging Face, write REPO:QUANT")
@@ -95,11 +97,7 @@ def _cached_gguf(repo: str, wanted: str, revision: str | None) -> Path | None:
 
 
 def _download_gguf(repo: str, wanted: str, revision: str | None) -> Path:
-    from huggingface_hub import model_info
-
-    with _in_words(repo, revision):
-        about = model_info(repo, revision=revision)
-    files = [file.rfilename for file in about.siblings or []]
+    files, architecture = _look_up(repo, revision)
     found = matching(files, wanted)
     if len(found) != 1:
         offered = ", ".join(found or models_among(files)) or "none"
@@ -107,8 +105,7 @@ def _download_gguf(repo: str, wanted: str, revision: str | None) -> Path:
         raise ConfigError(
             f"{repo} has {problem} for {wanted!r}; after the colon, name one of its files: {offered}"
         )
-    # The Hub describes one of a repository's files, which may be the image encoder.
-    if (architecture := (about.gguf or {}).get("architecture")) not in (None, "clip"):
+    if architecture not in (None, "clip"):  # an image encoder's
         check_architecture(repo, architecture)
     parts = [glob.escape(part.as_posix()) for part in parts_of(Path(found[0]))]
     return _fetch_files(repo, revision, parts) / found[0]
@@ -116,6 +113,8 @@ def _download_gguf(repo: str, wanted: str, revision: str | None) -> Path:
 
 def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
     folder = _fetch_files(model, revision, ["config.json", INDEX, MODULES])
+    if not (folder / "config.json").exists():
+        _point_to_gguf(model, revision)
     vet(folder)
     commit = folder.name  # the branch may move on meanwhile
     _fetch_files(model, commit, _DESCRIPTIONS)
@@ -124,8 +123,23 @@ def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -
     for patterns in filter(None, (listed, ["model*.safetensors"], ["*.safetensors"])):
         _fetch_files(model, commit, patterns)
         if weight_files(folder):
-            break
+            return folder
+    _point_to_gguf(model, commit)
     return folder
+
+
+def _point_to_gguf(repo: str, revision: str | None) -> None:
+    if files := models_among(_look_up(repo, revision)[0]):
+        raise ConfigError(f"{repo} has GGUF files; write {repo}:QUANT to choose among {', '.join(files)}")
+
+
+def _look_up(repo: str, revision: str | None) -> tuple[list[str], str | None]:
+    """A repository's files, and the architecture of one of those that are GGUF."""
+    from huggingface_hub import model_info
+
+    with _in_words(repo, revision):
+        about = model_info(repo, revision=revision)
+    return [file.rfilename for file in about.siblings or []], (about.gguf or {}).get("architecture")
 
 
 def _fetch_files(model: str, revision: str | None, patterns: list[str]) -> Path:

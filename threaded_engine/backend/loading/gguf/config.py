@@ -1,5 +1,6 @@
 """A GGUF file's settings as the config.json that transformers would have written."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,16 @@ _YARN = {
     "yarn_truncate": "truncate",
 }
 _GEMMA_27B_LAYERS = 62
+_SIZE = re.compile(r"[._](count|count_kv|length|size|rank|kernel|interval)$")
+_MAY_BE_ZERO = re.compile("expert|feed_forward")
+# Each changes the arithmetic in a way that these families' classes cannot, unless it has this value.
+_ONLY = {
+    "attention.causal": True,
+    "pooling_type": 0,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "prism.hadamard.version": None,
+}
 
 Config = dict[str, Any]
 
@@ -30,13 +41,21 @@ class _Settings(dict[str, Any]):
 
     def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
         self.model, self.prefix = model, f"{settings['general.architecture']}."
-        super().__init__({key.removeprefix(self.prefix): value for key, value in settings.items()})
+        self._names = {name.removeprefix(self.prefix): name for name in settings}
+        super().__init__({key: settings[name] for key, name in self._names.items()})
 
     def __missing__(self, key: str) -> Any:
         raise ConfigError(f"{self.model} lacks the setting {self.prefix}{key}")
 
     def refusal(self, key: str) -> ConfigError:
-        return ConfigError(f"{self.model} has {self.prefix}{key} = {self[key]!r}, which is not supported")
+        return ConfigError(f"{self.model} has {self._names[key]} = {self[key]!r}, which is not supported")
+
+    def check(self) -> None:
+        for key, value in self.items():
+            is_size = self._names[key].startswith(self.prefix) and _SIZE.search(key)
+            least = 0 if _MAY_BE_ZERO.search(key) else 1
+            if value != _ONLY.get(key, value) or (is_size and (not isinstance(value, int) or value < least)):
+                raise self.refusal(key)
 
 
 def check_architecture(model: str, architecture: object) -> None:
@@ -51,16 +70,12 @@ def config_of(model: str, settings: Mapping[str, Any], tensors: Mapping[str, Ten
     own = _Settings(model, settings)
     if "token_embd.weight" not in tensors:
         raise ConfigError(f"{model} has no token_embd.weight, so it is not a whole model")
-    if not own.get("attention.causal", True):
-        raise own.refusal("attention.causal")
-    for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
-        if isinstance(own.get(key), list):
-            raise own.refusal(key)
+    own.check()
     heads = own["attention.head_count"]
     config = {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": own["embedding_length"],
-        "num_hidden_layers": own["block_count"] - own.get("nextn_predict_layers", 0),
+        "num_hidden_layers": _layer_count(own, tensors),
         "intermediate_size": own.get("feed_forward_length") or own["expert_feed_forward_length"],
         "num_attention_heads": heads,
         "num_key_value_heads": own.get("attention.head_count_kv", heads),
@@ -87,6 +102,16 @@ def config_of(model: str, settings: Mapping[str, Any], tensors: Mapping[str, Ten
 def generation_config_of(settings: Mapping[str, Any]) -> Config:
     found = {name: settings.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return {name: round(value, 6) for name, value in found.items() if value is not None}
+
+
+def _layer_count(own: _Settings, tensors: Mapping[str, Tensor]) -> int:
+    """Without those of a draft head."""
+    blocks = own["block_count"]
+    layers = blocks - own.get("nextn_predict_layers", 0)
+    last = max((int(found[1]) for name in tensors if (found := re.match(r"blk\.(\d+)\.", name))), default=-1)
+    if not layers <= last + 1 <= blocks:
+        raise ConfigError(f"{own.model} has {own.prefix}block_count = {blocks}, but its last is blk.{last}")
+    return layers
 
 
 def _rope_scaling(own: _Settings, tensors: Mapping[str, Tensor]) -> Config | None:

@@ -8,16 +8,21 @@ import gguf
 import numpy as np
 
 from ....errors import ConfigError, describe
+from ..folder import read_bytes
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, tuple[str, list[int], int, int]]]:
     """Each tensor has its type, shape, offset and size."""
     try:
+        if (magic := bytes(read_bytes(path, 0, 4))) != b"GGUF":
+            raise ConfigError(f"{path} is not a GGUF file: it begins with {magic!r}")
         reader = _Reader(path)
         settings = {
             name: reader.lists[name] if name in reader.lists else field.contents()
             for name, field in reader.fields.items()
         }
+    except ConfigError:
+        raise
     except (EOFError, struct.error):
         raise ConfigError(f"the GGUF file {path} is truncated; fetch it again") from None
     except (OSError, ValueError, LookupError, OverflowError, RecursionError) as error:

@@ -16,6 +16,12 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_MARKS = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+_CASED = (  # but for the ranges that DeepSeek left out
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c88\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68"
+    r"\x{10570}-\x{105bc}\x{16e40}-\x{1df1e}]]"
+)
 
 
 def _by_words(digits: str, letters: str = r"\p{L}") -> str:
@@ -37,11 +43,11 @@ _BY_NAMES = {
     "dbrx smaug-bpe": Splitting((_by_words(_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Splitting((_by_words(_DIGIT),), composes=True),
     "stablelm2 megrez": Splitting((_by_words(_DIGIT),)),
-    "qwen35": Splitting((_by_words(_DIGIT, r"\p{L}\p{M}"),)),
+    "qwen35": Splitting((_by_words(_DIGIT, r"\p{L}\p{M}"),)),  # llama.cpp's samples rule out NFC
+    "minicpm5": Splitting((_DIGITS, _by_words(r"\p{N}+")), whole_words=True),
     "tekken pixtral": Splitting((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
     "gpt-4o llama4": Splitting((_by_case(_DIGITS, f"(?i:{_ENDINGS})?"),), whole_words=True),
-    "deepseek-coder": Splitting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
-    ),
+    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
+    "deepseek-llm": Splitting((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+$", _ASIAN, r"\p{N}+")),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}

@@ -31,6 +31,8 @@ def describe_tokenizer(model: str, settings: Mapping[str, Any]) -> Description:
     own = _own(settings)
     if not own.get("tokens"):
         raise ConfigError(f"{model} has no vocabulary")
+    if any(len(own.get(key, own["tokens"])) != len(own["tokens"]) for key in ("token_type", "scores")):
+        raise ConfigError(f"{model} is corrupt: its tokens, their types and their scores differ in number")
     tokens, kinds = _tokens(own)
     special = {
         role: tokens[i]
@@ -63,7 +65,8 @@ def end_tokens(settings: Mapping[str, Any]) -> list[int]:
     own = _own(settings)
     named = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
     tokens, kinds = _tokens(own)
-    ends = named + [i for i, token in enumerate(tokens) if token in _ENDS and kinds[i] != _NORMAL]
+    known = _ENDS | {"<|end|>"} if "<|end|>" in settings.get(_TEMPLATE, "") else _ENDS
+    ends = named + [i for i, token in enumerate(tokens) if token in known and kinds[i] != _NORMAL]
     # In gpt-oss's format this ends each message of a turn.
     within_a_turn = tokens.index("<|end|>") if "<|return|>" in tokens and "<|end|>" in tokens else None
     return [token for token in ends if token != within_a_turn]
