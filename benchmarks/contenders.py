@@ -166,6 +166,7 @@ def gguf_file(model: str, weights: str) -> Path:
             "q8": lc.LLAMA_FTYPE_MOSTLY_Q8_0,
             "q4": lc.LLAMA_FTYPE_MOSTLY_Q4_0,
             "q4_k_m": lc.LLAMA_FTYPE_MOSTLY_Q4_K_M,
+            "q5_k_m": lc.LLAMA_FTYPE_MOSTLY_Q5_K_M,
         }[weights]
         if lc.llama_model_quantize(bytes(full), bytes(partial), ctypes.byref(settings)):
             raise RuntimeError("llama_model_quantize failed")

@@ -24,9 +24,9 @@ Answers = tuple[int, list[np.ndarray]]  # the weights' bytes, and each passage's
 
 
 def passages_of(model: str, count: int) -> Passages:
-    encode = checkpoints.fetch(model).tokenizer.encode
+    encode = checkpoints.fetch(model).tokenizer.backend_tokenizer.encode
     texts = sorted({" ".join(text.split()) for text in topics.values()}, key=lambda text: (-len(text), text))
-    return [encode(text[: 8 * TOKENS])[:TOKENS] for text in texts[:count]]
+    return [encode(text[: 8 * TOKENS]).ids[:TOKENS] for text in texts[:count]]
 
 
 def normalised(logits: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ def engine(model: str, bits: int, passages: Passages) -> Answers:
     network = Network(checkpoints.fetch(model), native=True)
     for _ in network.materialise(bits, os.cpu_count() or 1):
         pass
-    logits = (np.array(network(mx.array([ids]), network.new_caches())[0]) for ids in passages)
+    logits = (np.array(network(mx.array([ids]), network.new_caches()).logits[0]) for ids in passages)
     return weights.weight_bytes(network.model), [normalised(each) for each in logits]
 
 

@@ -14,6 +14,7 @@ from threaded_engine import Engine
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 
