@@ -25,8 +25,8 @@ void add(Filling& adapter, const Matrix& matrix, const Halves& down, const Halve
   const long rank = down.shape(0);
   require(is(down, rank, matrix.inputs()) && is(up, matrix.outputs(), rank),
           "an update must be float16, and fit its matrix");
-  adapter.shared->add(matrix, rank, static_cast<const Half*>(down.data()), static_cast<const Half*>(up.data()),
-                      gain);
+  adapter.shared->add(matrix, rank, static_cast<const Half*>(down.data()),
+                      static_cast<const Half*>(up.data()), gain);
 }
 
 }  // namespace

@@ -76,13 +76,7 @@ void bind_decoder(nb::module_& m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   bind_parts(m);
   bind_blocks(m);
-  nb::class_<SequenceState>(m, "SequenceState")
-      .def("copy", [](const SequenceState& state) { return state; })
-      .def("sketch", &SequenceState::sketch)
-      .def("truncate", &SequenceState::truncate)
-      .def("blocks", &SequenceState::blocks)
-      .def_prop_ro("length", &SequenceState::length)
-      .def_prop_ro("earliest", &SequenceState::earliest);
+  bind_state(m);
   using Held = ops::Handle<Decoder>;
   nb::class_<Held>(m, "Decoder")
       .def(
@@ -96,8 +90,8 @@ void bind_decoder(nb::module_& m) {
       .def_prop_ro("pagings",
                    [](const Held& decoder) {
                      std::vector<std::pair<long, long>> found;
-                     for (auto [window, halves] : decoder.shared->layout().state.pagings)
-                       found.emplace_back(window, halves * sizeof(Half) / kPageTokens);
+                     for (const auto& paging : decoder.shared->layout().state.pagings)
+                       found.emplace_back(paging.window, paging.page_halves * sizeof(Half) / kPageTokens);
                      return found;
                    })
       .def_prop_ro(

@@ -13,3 +13,4 @@
 
 void bind_adapters(nanobind::module_&);
 void bind_decoder(nanobind::module_&);
+void bind_state(nanobind::module_&);

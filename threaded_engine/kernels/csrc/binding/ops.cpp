@@ -70,8 +70,10 @@ float kth_largest(const float* values, long size, long k) {
 Array linear(const Array& x, const Matrix& matrix, MaybeChoice choice) {
   require(x.ndim() > 0 && x.shape(-1) == matrix.inputs(), "the input does not fit the matrix");
   return lazy("PackedLinear", with_columns(x.shape(), matrix.outputs()), mx::float32, {dense(x)},
-              [matrix, choice, adapters = by_row(choice, x.size() / matrix.inputs())](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply(pool, {pool, out.rows(), in[0].data(), matrix.inputs(), adapters}, matrix, out.data());
+              [matrix, choice, adapters = by_row(choice, x.size() / matrix.inputs())](
+                  Pool& pool, const Tensors& in, const Tensor& out) {
+                multiply(pool, {pool, out.rows(), in[0].data(), matrix.inputs(), adapters}, matrix,
+                         out.data());
               });
 }
 
@@ -79,14 +81,15 @@ Array embed(const Array& ids, const Matrix& matrix, MaybeChoice choice) {
   mx::Shape shape = ids.shape();
   shape.push_back(matrix.inputs());
   return lazy("PackedEmbedding", shape, mx::float32, {dense(ids, mx::int32)},
-              [matrix, choice, adapters = by_row(choice, ids.size())](Pool& pool, const Tensors& in, const Tensor& out) {
+              [matrix, choice, adapters = by_row(choice, ids.size())](Pool& pool, const Tensors& in,
+                                                                      const Tensor& out) {
                 pool.run_rows(out.rows(), out.columns(), [&](long r, Scratch&) {
                   // Some vision models look up placeholder ids past the table, then overwrite those rows.
                   const long id = std::clamp<long>(in[0].data<int32_t>()[r], 0, matrix.outputs() - 1);
-float* row = out.data() + r * out.columns();
-matrix.read_row(id, row);
-if (adapters.empty() || !adapters[r]) return;
-if (const auto change = adapters[r]->change_to(matrix)) change.add_to_row(id, row);
+                  float* row = out.data() + r * out.columns();
+                  matrix.read_row(id, row);
+                  if (adapters.empty() || !adapters[r]) return;
+                  if (const auto change = adapters[r]->change_to(matrix)) change.add_to_row(id, row);
                 });
               });
 }
@@ -97,8 +100,10 @@ Array expert_linear(const Array& x, const Array& chosen, const Experts& experts,
           "the input does not fit the experts");
   return lazy("PackedExperts", {int(chosen.size()), int(first.outputs())}, mx::float32,
               {dense(x), dense(chosen, mx::uint32)},
-              [experts = experts.shared, choice, adapters = by_row(choice, chosen.size())](Pool& pool, const Tensors& in, const Tensor& out) {
-                multiply_chosen(pool, *experts, in[0].data(), in[1].data<uint32_t>(), adapters, out.rows(), out.data());
+              [experts = experts.shared, choice, adapters = by_row(choice, chosen.size())](
+                  Pool& pool, const Tensors& in, const Tensor& out) {
+                multiply_chosen(pool, *experts, in[0].data(), in[1].data<uint32_t>(), adapters, out.rows(),
+                                out.data());
               });
 }
 
@@ -226,7 +231,8 @@ Array sample(const Array& logits, std::vector<DrawSettings> draws) {
 
 Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
              const std::vector<SequenceState*>& states, const std::vector<std::array<long, 3>>& counts,
-             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons, MaybeChoice choice) {
+             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons,
+             MaybeChoice choice) {
   const Layout& layout = decoder.shared->layout();
   require(counts.size() == states.size(), "each state needs its counts");
   require(std::set(states.begin(), states.end()).size() == states.size(),
@@ -244,7 +250,8 @@ Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
               (rope_positions.empty() || std::ssize(rope_positions) == rows * Rope::kAxes) &&
               (horizons.empty() || std::ssize(horizons) == rows),
           "the inputs do not fit the step");
-  auto step = std::make_shared<Step>(Step{{}, std::move(rope_positions), std::move(horizons), by_row(choice, rows)});
+  auto step =
+      std::make_shared<Step>(Step{{}, std::move(rope_positions), std::move(horizons), by_row(choice, rows)});
   for (size_t i = 0; i < states.size(); i++)
     step->segments.push_back(states[i]->extend(counts[i][0], counts[i][1], counts[i][2]));
   std::vector<Array> inputs{dense(embeddings)};

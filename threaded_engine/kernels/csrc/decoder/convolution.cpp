@@ -10,6 +10,7 @@ void Convolution::place(Layout& layout, long extra) {
   StateShape& state = layout.state;
   logged = channels() + extra, log_at = state.logged_floats, history_at = state.recurrent_floats;
   state.logged_floats += logged;
+  state.recurrent.push_back({history_at, taps - 1, channels(), channels()});
   state.recurrent_floats += round_up((taps - 1) * channels(), kHeadMultiple);
   layout.writers++;
 }

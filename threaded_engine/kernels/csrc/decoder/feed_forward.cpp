@@ -10,11 +10,11 @@ Product widening(const Mlp& mlp, const Term& gate, const Term& up, float* wide) 
 }
 
 Input::Row normed(const Pass& pass, const std::optional<Norm>& norm, const float* x,
-             const long* rows = nullptr) {
+                  const long* rows = nullptr) {
   return [=, &norm, size = pass.layout.hidden](long index, float* buffer) {
-            const float* row = x + (rows ? rows[index] : index) * size;
-            return norm ? norm->apply(row, buffer) : row;
-          };
+    const float* row = x + (rows ? rows[index] : index) * size;
+    return norm ? norm->apply(row, buffer) : row;
+  };
 }
 
 }  // namespace
@@ -126,7 +126,8 @@ void Mixture::run(Pass& pass, const float* x, float* y) const {
       },
       [&] { return widening(*shared, whole.times(shared->gate), whole.times(shared->up), shared_wide); });
 
-  Input routed_wide(pass.pool, slots, wide, width, adapters), whole_wide = pass.input(shared_wide, shared_width);
+  Input routed_wide(pass.pool, slots, wide, width, adapters),
+      whole_wide = pass.input(shared_wide, shared_width);
   const Term downs = routed_wide.times(first.down);
   multiply_all(
       [&](const Mlp& expert, long start, long count) {

@@ -13,8 +13,12 @@ template <class Rule> void Recurrence<Rule>::place(Layout& layout) {
               norm.size() == (Rule::kCorrects ? value_size() / heads() : value_size()),
           "the shapes of a recurrent layer do not fit each other");
   require(value_size() % (heads() * kHeadMultiple) == 0, "a recurrent head must be a multiple of 16 wide");
-  state_at = layout.state.recurrent_floats;
-  layout.state.recurrent_floats += groups() * group_strips() * key_dim * kernels().strip;
+  StateShape& state = layout.state;
+  state_at = state.recurrent_floats;
+  for (long group = 0; group < groups(); group++) {
+    state.recurrent.push_back({state.recurrent_floats, key_dim, value_size() / groups(), kernels().strip});
+    state.recurrent_floats += group_strips() * key_dim * kernels().strip;
+  }
 }
 
 template <class Rule> void Recurrence<Rule>::run(Pass& pass, const float* x, float* y) const {

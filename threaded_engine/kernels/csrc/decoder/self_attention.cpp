@@ -38,6 +38,7 @@ void SelfAttention::reserve_pages(Layout& layout) {
   if (paging == std::ssize(pagings)) pagings.push_back({window, 0});
   layout.key_places.push_back({paging, pagings[paging].page_halves, heads.key_heads, head_dim});
   pagings[paging].page_halves += heads.key_heads * heads.head_halves();
+  std::fill_n(std::back_inserter(pagings[paging].head_dims), heads.key_heads, head_dim);
   writer = ++layout.writers;
 }
 

@@ -72,7 +72,8 @@ template <bool DeltaRule> void scan_with(const ScanTask task) {
         if constexpr (DeltaRule) held[v] = fma(next, state, held[v]);
       }
     }
-    TE_UNROLL for (int v = 0; v < kStripVectors; v++)
+    // Backwards, so that a repeat is overwritten: a restored state has nothing in it.
+    TE_UNROLL for (int v = kStripVectors - 1; v >= 0; v--)
         store(task.results + t * task.results_stride + columns[v], results[v]);
   }
 }

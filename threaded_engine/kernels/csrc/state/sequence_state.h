@@ -15,14 +15,22 @@
 
 namespace te {
 
+// A matrix within a state, cut into strips of columns whose width depends on the instruction set.
+struct Tiled {
+  long at, rows, columns, strip;
+  bool operator==(const Tiled&) const = default;
+};
+
 struct StateShape {
   struct Paging {
     long window;  // 0 if every position stays visible
     long page_halves;
+    std::vector<long> head_dims = {};  // of each key head in a page
     bool operator==(const Paging&) const = default;
   };
 
   std::vector<Paging> pagings;
+  std::vector<Tiled> recurrent = {};
   long recurrent_floats = 0;
   long logged_floats = 0;  // per tentative token
 
@@ -68,6 +76,8 @@ class SequenceState {
   SequenceState sketch() const;
 
  private:
+  friend class Saving;
+
   // Sequences share the outer pointer and steps hold the inner one, so only sequences count as sharers.
   using Shared = std::shared_ptr<std::shared_ptr<Mapping>>;
   struct Pages {

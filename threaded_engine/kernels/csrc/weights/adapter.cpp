@@ -31,7 +31,8 @@ void Adapter::add(const Matrix& matrix, long rank, const Half* down, const Half*
   update.down = to, update.up = to + downs;
   for (long i = 0; i < rank; i++) {
     for (long k = 0; k < inputs; k += kernels().lanes)
-      std::copy_n(down + i * inputs + k, std::min(kernels().lanes, inputs - k), to + down_index(update, i, k));
+      std::copy_n(down + i * inputs + k, std::min(kernels().lanes, inputs - k),
+                  to + down_index(update, i, k));
   }
   for (long n = 0, width = kernels().width; n < outputs; n++) {
     Half* column = to + downs + up_index(update, n, 0);
@@ -54,7 +55,8 @@ void Adapter::Change::add_to_row(long output, float* row) const {
     const float factor = update->gain * from_half(update->up[up_index(*update, first + output, i)]);
     for (long k = 0; k < update->inputs; k += lanes) {
       const Half* down = update->down + down_index(*update, i, k);
-      for (long j = 0; j < std::min(lanes, update->inputs - k); j++) row[k + j] += factor * from_half(down[j]);
+      for (long j = 0; j < std::min(lanes, update->inputs - k); j++)
+        row[k + j] += factor * from_half(down[j]);
     }
   }
 }

@@ -24,7 +24,8 @@ void Patches::plan(const Term& term) {
   for (long r = 0; r < term.rows; r++) {
     if (adapters[r]) rows_.push_back(r);
   }
-  std::ranges::sort(rows_.begin() + start, rows_.end(), {}, [&](long r) { return std::pair(adapters[r], r); });
+  std::ranges::sort(rows_.begin() + start, rows_.end(), {},
+                    [&](long r) { return std::pair(adapters[r], r); });
   for (long first = start, end = start; first < std::ssize(rows_); first = end) {
     const Adapter* adapter = adapters[rows_[first]];
     while (end < std::min(std::ssize(rows_), first + kPatchRows) && adapters[rows_[end]] == adapter) end++;

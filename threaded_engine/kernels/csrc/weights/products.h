@@ -31,7 +31,8 @@ class Input {
   // Returns a row, and may build it in the buffer, which is as long as a row. It may be asked again.
   using Row = std::function<const float*(long index, float* buffer)>;
 
-  Input(Pool& pool, long rows, Row row, RowAdapters adapters = {}) : pool_(pool), rows_(rows), row_(std::move(row)), adapters_(adapters) {}
+  Input(Pool& pool, long rows, Row row, RowAdapters adapters = {})
+      : pool_(pool), rows_(rows), row_(std::move(row)), adapters_(adapters) {}
   Input(Pool& pool, long rows, const float* x, long stride, RowAdapters adapters = {})
       : Input(pool, rows, [=](long index, float*) { return x + index * stride; }, adapters) {}
 

@@ -1,0 +1,70 @@
+// A sequence's state, and its way to bytes and back.
+#include "binding/module.h"
+#include "state/saving.h"
+
+namespace nb = nanobind;
+
+namespace te {
+namespace {
+
+template <class Fill> nb::bytes filled(size_t size, Fill fill) {
+  nb::bytes result(static_cast<const void*>(nullptr), size);
+  char* to = PyBytes_AsString(result.ptr());
+  {
+    nb::gil_scoped_release released;
+    fill(to);
+  }
+  return result;
+}
+
+template <class Read> void reading(const nb::bytes& bytes, Read read) {
+  const std::string_view from(bytes.c_str(), bytes.size());
+  nb::gil_scoped_release released;
+  read(from);
+}
+
+}  // namespace
+
+void bind_state(nb::module_& m) {
+  using State = SequenceState;
+  nb::class_<State>(m, "SequenceState")
+      .def("copy", [](const State& state) { return state; })
+      .def("sketch", &State::sketch)
+      .def("truncate", &State::truncate)
+      .def("blocks", &State::blocks)
+      .def_prop_ro("length", &State::length)
+      .def_prop_ro("earliest", &State::earliest)
+      .def_prop_ro("layout", Saving::layout)
+      .def_prop_ro("windows",
+                   [](const State& state) {
+                     std::vector<long> windows;
+                     for (const auto& paging : state.shape().pagings) windows.push_back(paging.window);
+                     return windows;
+                   })
+      .def_prop_ro("extent",
+                   [](const State& state) {
+                     const auto [first_pages, settled] = Saving::extent(state);
+                     return std::pair(first_pages, settled);
+                   })
+      .def("resume", [](State& state, long length, std::vector<long> first_pages,
+                        long settled) { Saving::resume(state, length, {std::move(first_pages), settled}); })
+      .def("save_page",
+           [](const State& state, size_t paging, long page) {
+             return filled(Saving::page_bytes(state, paging, page),
+                           [&](char* to) { Saving::save_page(state, paging, page, to); });
+           })
+      .def("load_page",
+           [](State& state, size_t paging, long page, nb::bytes bytes) {
+             reading(bytes, [&](std::string_view from) { Saving::load_page(state, paging, page, from); });
+           })
+      .def("save_recurrence",
+           [](const State& state) {
+             return filled(Saving::recurrence_bytes(state),
+                           [&](char* to) { Saving::save_recurrence(state, to); });
+           })
+      .def("load_recurrence", [](State& state, nb::bytes bytes) {
+        reading(bytes, [&](std::string_view from) { Saving::load_recurrence(state, from); });
+      });
+}
+
+}  // namespace te
