@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import json
 import sys
 import threading
 import time
@@ -16,11 +17,19 @@ from support import vocabulary
 from threaded_engine import ConfigError
 from threaded_engine.backend.loading import tool_parsers
 from threaded_engine.config.settings import Footprint, Machine
-from threaded_engine.contracts.backend import Adapter, Checkpoint, Drawn, Traits
+from threaded_engine.contracts.backend import (
+    SAVED_PAGE_TOKENS,
+    Adapter,
+    Checkpoint,
+    Drawn,
+    SavedCache,
+    Traits,
+)
 from threaded_engine.contracts.debug import call_debug_func
 
 WEIGHT_BYTES = 10**8
 PAGE, WINDOW = 4, 32
+SAVED_RECORD_BYTES = 6400
 NAMES = itertools.count()
 BYTE_LEVEL = functools.cache(vocabulary.byte_level)
 
@@ -110,6 +119,34 @@ class ScriptedRunner:
         rest = sizes.bytes_per_sequence + min(len(state.tokens), sizes.window) * sizes.bytes_per_window_token
         return [*((page, PAGE * sizes.bytes_per_token) for page in state.pages), (state.recurrent, rest)]
 
+    def layout(self):
+        return "scripted"
+
+    def export(self, cache):
+        state = self.caches[cache]
+        whole = len(state.tokens) // SAVED_PAGE_TOKENS * SAVED_PAGE_TOKENS
+        pages = [state.tokens[at : at + SAVED_PAGE_TOKENS] for at in range(0, whole, SAVED_PAGE_TOKENS)]
+
+        def record(value):
+            assert threading.current_thread() is not self.backend.owner
+            self.backend.disk_gate.wait()
+            return json.dumps(value).ljust(SAVED_RECORD_BYTES).encode()
+
+        rest = [state.tokens[whole:], state.earliest]
+        return SavedCache([functools.partial(record, page) for page in pages], [lambda: record(rest)])
+
+    def restore(self, saved, length):
+        state, (tail, earliest) = ScriptedState(), json.loads(saved.rest[0]())
+        for page in saved.pages:
+            state.extend(json.loads(page()), 0, sys.maxsize)
+            time.sleep(self.backend.page_seconds)
+            yield
+        state.extend(tail, 0, sys.maxsize)
+        state.earliest = earliest
+        state.truncate(length)
+        self.caches[cache := next(self.ids)] = state
+        return cache
+
     def forget_images(self):
         pass
 
@@ -176,8 +213,10 @@ class ScriptedBackend:
         self.failures = self.steps_ahead = self.step_seconds = self.most_loaded = 0
         self.script = self.owner = None
         self.poisoned = lambda runner, row: False  # whether a step with this row fails
-        self.gate = threading.Event()
+        self.page_seconds = 0  # to restore one
+        self.gate, self.disk_gate = threading.Event(), threading.Event()
         self.gate.set()
+        self.disk_gate.set()
 
     def say(self, text):
         self.script = BYTE_LEVEL().encode(text, add_special_tokens=False)

@@ -21,6 +21,7 @@ def simulate(limits, wanted, reuse=lambda each: 0):
 
     def attach(each):
         each.computed = reuse(each)
+        return True
 
     while scheduler.running or scheduler.waiting:
         plan = scheduler.plan(limits, SimpleNamespace(quote=lambda each: (), attach=attach))

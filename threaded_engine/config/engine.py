@@ -154,6 +154,10 @@ class EngineConfig:
     prefix_cache_max_num_recycling_seqs: int | None = setting(
         integer(-1), "How many sequences the prefix cache keeps; -1 is no limit."
     )
+    prefix_cache_dir: str | None = setting(
+        Rule(_check_model, TEXT.schema), "A folder that keeps the prefix cache across sleep and restarts."
+    )
+    prefix_cache_disk_max_bytes: int | None = setting(integer(0), "The size of that folder.")
 
     speculative_mode: str | None = setting(
         Rule(_check_speculative_mode, _SPECULATIVE_MODES.schema), "Where drafted tokens come from."
@@ -314,12 +318,18 @@ def _keys_without_effect(config: EngineConfig) -> list[str]:
     used = (draft_model(config) is not None) + (head_model(config) not in (None, config.model))
     if len(config.additional_models or ()) > used:
         keys.append("additional_models (beyond a draft model and an MTP head that other keys ask for)")
+    if config.prefix_cache_dir and config.prefix_cache_mode == "disable":
+        keys.append("prefix_cache_dir (prefix_cache_mode is 'disable')")
+    if config.prefix_cache_disk_max_bytes is not None and not config.prefix_cache_dir:
+        keys.append("prefix_cache_disk_max_bytes (there is no prefix_cache_dir)")
     return keys
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """In the keys of one model."""
     values["model"] = _anchor(values["model"], folder)
+    if values.get("prefix_cache_dir"):
+        values["prefix_cache_dir"] = os.path.normpath(folder / os.path.expanduser(values["prefix_cache_dir"]))
     if values.get("adapters"):
         values["adapters"] = {name: _anchor(source, folder) for name, source in values["adapters"].items()}
     if values.get("additional_models"):

@@ -106,6 +106,8 @@ def check_fits(config: EngineConfig, machine: Machine, footprint: Footprint, mod
             f"max_single_sequence_length is {config.max_single_sequence_length}, but the context of "
             f"{config.model} is {model_context} tokens; lower it or remove it"
         )
+    if config.prefix_cache_dir and machine.ranks > 1:
+        raise ConfigError("prefix_cache_dir cannot be used with several ranks; remove it")
     if config.tensor_parallel_shards not in (None, machine.ranks):
         raise ConfigError(
             f"tensor_parallel_shards is {config.tensor_parallel_shards}, but the launch has {machine.ranks} "

@@ -24,6 +24,17 @@ CacheId: TypeAlias = int
 # A piece of a cache's memory: an id, which is the same in all caches that share it, and its bytes.
 Block: TypeAlias = tuple[int, int]
 
+# Makes or reads some bytes, on any thread.
+Record: TypeAlias = Callable[[], bytes]
+SAVED_PAGE_TOKENS = 64
+
+
+class SavedCache(NamedTuple):
+    """A cache as bytes that do not depend on the instruction set."""
+
+    pages: list[Record]  # its first positions; each is the same in all caches that agree up to its end
+    rest: list[Record]
+
 
 @dataclass(frozen=True, eq=False)
 class ProcessedImage:
@@ -178,6 +189,15 @@ class Runner(Protocol):
 
     def blocks(self, cache: CacheId) -> list[Block]: ...
 
+    def layout(self) -> str:
+        """Of the same weights, runners with the same layout can restore each other's caches."""
+
+    def export(self, cache: CacheId) -> SavedCache:
+        """The cache must be a fork, and is then fit only to be released."""
+
+    def restore(self, saved: SavedCache, length: int) -> Sliced[CacheId]:
+        """As `fork` would have given it. Raises what the records raise, or ValueError."""
+
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         """Must finish before a row of `cache` reaches the span. Returns False if it was cached."""
 
@@ -254,9 +274,9 @@ class Checkpoint:
         """Whether its files are no longer the ones that were fetched. If so, it cannot be loaded."""
         return False
 
-    def digest(self) -> str:
-        """Names the content of its weights. The first time on a machine, it reads them all."""
-        return f"{self.name}@{self.revision}"
+    def digest(self, quantization: str | None) -> str:
+        """Names what it computes, by content. The first time on a machine, it reads all the weights."""
+        return f"{self.name}@{self.revision} {quantization}"
 
 
 class Backend(Protocol):

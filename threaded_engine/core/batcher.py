@@ -17,6 +17,8 @@ from ..contracts.backend import Drawn, Results, Row, Runner, Sliced
 from ..contracts.output import FinishReason, RequestOutput
 from ..errors import EngineError, describe
 from .caching.cache_keeper import CacheKeeper
+from .caching.disk.folder import Shelf
+from .caching.disk.writer import Writer
 from .reporter import Reporter
 from .scheduling.scheduler import Limits, Plan, Scheduler
 from .scheduling.sequence import OpenRequest, Sequence
@@ -105,6 +107,9 @@ class Batcher:
         before = self.cached_bytes
         self.caches.prefixes.shrink(max_bytes=max(before - size, 0), max_entries=math.inf)
         return before - self.cached_bytes
+
+    def save_on(self, shelf: Shelf | None, writer: Writer) -> None:
+        self.caches.save_on(shelf, writer)
 
     def clear_caches(self) -> None:
         self.caches.clear()

@@ -11,6 +11,7 @@ from ..config.settings import check_fits
 from ..contracts.backend import Adapter, Backend, Checkpoint
 from ..contracts.progress import download_progress
 from ..contracts.retrieval import ROLES
+from ..core.caching.disk.folder import Shelf
 from ..core.models.fetched import FetchedConfig, FetchedModel, footprint_of
 from ..core.models.loads import Loads
 from ..core.models.status import Status
@@ -91,7 +92,8 @@ def _fetch(
     adapters = _fetch_adapters(backend, downloading, config.adapters or {}, checkpoint, known)
     estimate += footprint_of(adapters)
     check_fits(config, backend.machine(), estimate, checkpoint.context_length)
-    return FetchedModel(config, Frontend(backend, checkpoint, config, adapters, previous), draft, estimate)
+    frontend = Frontend(backend, checkpoint, config, adapters, previous)
+    return FetchedModel(config, frontend, draft, estimate, Shelf.open(config, checkpoint))
 
 
 def _fetch_adapters(

@@ -23,6 +23,7 @@ _FOR_GENERATION = (
     "speculative_mode",
     "additional_models",
     "adapters",
+    "prefix_cache_dir",
 )
 
 

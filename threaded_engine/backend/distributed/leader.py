@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 from ...contracts.backend import (
     Adapter,
@@ -139,6 +139,11 @@ class _LeadingRunner:
 
     def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[list[int]]:
         raise AssertionError("an MTP head is refused before the model is split")
+
+    def _unsaved(self, *_: Any, **__: Any) -> NoReturn:
+        raise AssertionError("prefix_cache_dir is refused with several ranks")
+
+    layout = export = restore = _unsaved
 
     def take_back(self, cache: CacheId) -> None:
         raise AssertionError("no step is launched ahead")

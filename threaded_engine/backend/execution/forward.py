@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import mlx.core as mx
 import numpy as np
 
+from ..state import saving_stock
 from ..state.batch_views import Batch, Part
-from ..state.slots import Piece, State, adapters_of, keep_hidden, token_ids
+from ..state.slots import Piece, Saving, State, adapters_of, keep_hidden, token_ids
 from ..state.stacks import arrange
 from ..state.stock import StockState
 from ..vision import encoder
@@ -20,6 +21,8 @@ _SHORT_REPLAY = 8
 
 
 class Forward(Protocol):
+    saving: Saving
+
     def new_cache(self) -> State: ...
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[mx.array | None, Any]:
@@ -30,6 +33,8 @@ class GeneralForward:
     """The model's own code on its own caches. `batching` says what may share a pass: ragged, decode or
     single. With `stacks`, decoding sequences of like length count as one. A piece that ends beyond
     `horizon` runs alone."""
+
+    saving: Saving = saving_stock
 
     def __init__(
         self, network: Network, batching: str, horizon: int = sys.maxsize, *, stacks: bool = False

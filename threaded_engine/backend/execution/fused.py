@@ -14,7 +14,8 @@ from ...contracts.backend import Sliced, Traits
 from ...kernels import extension
 from ...kernels.fusion import FusedModel, Unfusable, family, fuse, is_known
 from ..adapters.applying import Choice
-from ..state.slots import Piece, adapters_of, keep_hidden
+from ..state import saving_fused
+from ..state.slots import Piece, Saving, adapters_of, keep_hidden
 from ..vision import encoder
 from .network import Network
 from .trial import Trial, feed
@@ -27,6 +28,8 @@ _ROUNDING = 2.0**-10  # of a key in 16 bits; coarser roundings on the way enlarg
 
 class FusedForward:
     """Every token of the step in one native operation, on paged 16-bit KV."""
+
+    saving: Saving = saving_fused
 
     def __init__(self, network: Network, model: FusedModel, embed: Callable[..., mx.array]) -> None:
         self._network, self.model, self._embed = network, model, embed

@@ -1,5 +1,6 @@
 """A loaded model and its sequences' caches."""
 
+import importlib.metadata
 import itertools
 import threading
 import weakref
@@ -16,6 +17,7 @@ from ...contracts.backend import (
     ImageSpan,
     Results,
     Row,
+    SavedCache,
     Sliced,
     TokenizedPrompt,
     Traits,
@@ -98,6 +100,18 @@ class MlxRunner:
 
     def blocks(self, cache: CacheId) -> list[Block]:
         return self._slot(cache).cache.blocks()
+
+    def layout(self) -> str:
+        kernels = "native" if self._network.native else "stock"  # each quantises in its own way
+        versions = [*map(importlib.metadata.version, ("threaded-engine", "mlx-lm", "mlx-vlm"))]
+        return f"{kernels} {versions} {self._forward.saving.layout(self._forward.new_cache())}"
+
+    def export(self, cache: CacheId) -> SavedCache:
+        return self._forward.saving.export(self._slot(cache).cache)
+
+    def restore(self, saved: SavedCache, length: int) -> Sliced[CacheId]:
+        yield from self._forward.saving.restore(state := self._forward.new_cache(), saved, length)
+        return self._keep(Slot(state))
 
     def encode_image(self, cache: CacheId, prompt: TokenizedPrompt, span: ImageSpan) -> Sliced[bool]:
         slot = self._slot_for(cache, prompt)

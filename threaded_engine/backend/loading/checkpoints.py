@@ -1,6 +1,7 @@
 """Finds a model's files and checks them, without reading a weight. Runs on any thread."""
 
 import functools
+import json
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from ..retrieval.families import keys_read
 from ..retrieval.recipe import Recipe, is_retriever, read_recipe
 from .crew import Crew, finish
 from .digests import digest
+from .disk_cache import version_of
 from .download import locate
 from .families import find_family, names_read
 from .folder import FolderState, model_files, read_index, read_json, read_optional_json
@@ -24,6 +26,8 @@ from .tokenizer import ModelTokenizer, describe_folder
 from .translation import Translation, translate
 
 logger = logging.getLogger("threaded_engine")
+
+_QUANTISERS = ("threaded_engine.backend.loading.bits", "threaded_engine.kernels.quantizing")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,7 +46,12 @@ class MlxCheckpoint(Checkpoint):
     def changed(self) -> bool:
         return self.state.changed() or bool(self.head_files and self.head_files.state.changed())
 
-    def digest(self) -> str:
+    def digest(self, quantization: str | None) -> str:
+        recipe = quantization and version_of(*_QUANTISERS)
+        return json.dumps([self._content, self.translation.config, quantization, recipe], sort_keys=True)
+
+    @functools.cached_property
+    def _content(self) -> str:
         """A head's files count apart, even if they are the model's: it adds to a sequence's state."""
         head = self.head_files
         with self.state.unchanged(), (head or self).state.unchanged():

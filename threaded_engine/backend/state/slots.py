@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...contracts.backend import Row
+from ...contracts.backend import Row, SavedCache, Sliced
 from ..adapters.applying import Attached, Choice
 
 
@@ -41,6 +41,17 @@ class State(Protocol):
 
     def blocks(self) -> list[tuple[int, int]]:
         """The id and the bytes of each piece of memory that it holds."""
+
+
+class Saving(Protocol):
+    """One kind of state's way to bytes and back. See contracts.backend.Runner."""
+
+    def layout(self, empty: Any) -> str: ...
+
+    def export(self, state: Any) -> SavedCache: ...
+
+    def restore(self, state: Any, saved: SavedCache, length: int) -> Sliced[None]:
+        """Into an empty state."""
 
 
 @dataclass

@@ -1,18 +1,26 @@
 """Gives sequences their caches, reusing what other sequences have computed."""
 
+import functools
 import itertools
 import math
+import time
 import weakref
 from typing import NamedTuple
 
 from ...config.settings import Settings
-from ...contracts.backend import CacheId, Runner
+from ...contracts.backend import CacheId, Runner, Sliced
 from ..scheduling.sequence import Sequence
 from ..scheduling.usage import Pages
-from .prefix_cache import Entry, PrefixCache, common_length
+from .disk.folder import Shelf
+from .disk.saved_prefixes import SavedPrefixes
+from .disk.writer import Writer
+from .prefix_cache import Entry, Match, PrefixCache, common_length
 
 # A shared prefix shorter than this is not worth a wait or a snapshot.
 _WORTHWHILE = 16
+# Reading a position from disk is taken to be at least this many times as quick as computing it.
+_DISK_ADVANTAGE = 16
+_SLICE_SECONDS = 0.02
 
 
 class _Source(NamedTuple):
@@ -32,6 +40,8 @@ class CacheKeeper:
         self._runner, self._running = runner, running
         self._reach, self._page_tokens = runner.traits.reach, runner.traits.page_tokens
         self.prefixes = PrefixCache(runner.release, self._page_tokens)
+        self._saved: SavedPrefixes | None = None
+        self._starting: dict[Sequence, Sliced[None]] = {}
         self._page_names = itertools.count()
         self._newest: weakref.ref[Sequence] | None = None
         self.configure(settings)
@@ -40,12 +50,22 @@ class CacheKeeper:
         entries = settings.prefix_cache_max_num_recycling_seqs
         self._max_bytes = settings.prefix_cache_max_bytes if settings.prefix_cache_mode == "radix" else 0
         self._max_entries = math.inf if entries < 0 else entries
-        self._enabled = bool(self._max_bytes and entries)
         self._whole_images = settings.disable_chunked_mm_input or self._runner.traits.whole_images
         self._shrink()
 
+    def save_on(self, shelf: Shelf | None, writer: Writer) -> None:
+        if shelf != (self._saved.shelf if self._saved else None):
+            self._saved = SavedPrefixes(self._runner, shelf, writer) if shelf else None
+            self._starting.clear()
+
+    @property
+    def _enabled(self) -> bool:
+        return bool((self._max_bytes and self._max_entries) or self._saved)
+
     def clear(self) -> None:
+        """Also forgets its shelf."""
         self.prefixes.shrink(max_bytes=-1, max_entries=0)
+        self._saved = None
 
     def _shrink(self) -> None:
         self.prefixes.shrink(max_bytes=self._max_bytes, max_entries=self._max_entries)
@@ -73,21 +93,46 @@ class CacheKeeper:
                 return None
         return source.pages
 
-    def attach(self, sequence: Sequence) -> None:
-        source = self._best_source(sequence)
-        if source.cache is not None:
-            sequence.cache = self._runner.fork(source.cache, source.length)
-            self.prefixes.touch(sequence.keys(source.length))
+    def attach(self, sequence: Sequence) -> bool:
+        """While its prefix is read from disk, each call does a slice of that."""
+        deadline = time.perf_counter() + _SLICE_SECONDS
+        for _ in (starting := self._starting.pop(sequence, None) or self._start(sequence)):
+            if time.perf_counter() >= deadline:
+                self._starting[sequence] = starting
+                return False
+        return True
+
+    def _start(self, sequence: Sequence) -> Sliced[None]:
+        find = functools.partial(self._worth_reading, sequence)
+        restored = (yield from self._saved.restore(find)) if self._saved else None
+        cache, length, pages, seen = self._best_source(sequence)
+        if restored:
+            (cache, length), pages = restored, ()
         else:
-            sequence.cache = self._runner.new_cache()
-        sequence.computed, sequence.pages = source.length, source.pages
-        sequence.await_image(source.length)
-        self._plan_pauses(sequence, source.seen)
+            cache = self._runner.new_cache() if cache is None else self._runner.fork(cache, length)
+        sequence.cache, sequence.computed, sequence.pages = cache, length, pages
+        if restored:
+            self._remember(sequence)
+        else:
+            self.prefixes.touch(sequence.keys(length))
+        if self._saved:
+            self._saved.touch(sequence.keys(length))
+        sequence.await_image(length)
+        self._plan_pauses(sequence, seen)
+
+    def _worth_reading(self, sequence: Sequence, saved: PrefixCache) -> Match | None:
+        match = self._match(sequence, saved)
+        gain = match.length - self._best_source(sequence).length
+        return match if gain >= max(_WORTHWHILE, match.length // _DISK_ADVANTAGE) else None
+
+    def _match(self, sequence: Sequence, tree: PrefixCache) -> Match:
+        entry, length, seen = tree.match(sequence.keys(sequence.reusable))
+        while (usable := self._outside_images(sequence, length)) < length:
+            entry, length, _ = tree.match(sequence.keys(usable))
+        return Match(entry, length, seen)
 
     def _best_source(self, sequence: Sequence) -> _Source:
-        entry, length, seen = self.prefixes.match(sequence.keys(sequence.reusable))
-        while (usable := self._outside_images(sequence, length)) < length:
-            entry, length, _ = self.prefixes.match(sequence.keys(usable))
+        entry, length, seen = self._match(sequence, self.prefixes)
         fork_at = self._outside_images(sequence, sequence.prompt_length - 1)
         for sibling in sequence.request.sequences if fork_at > length else ():
             if (
@@ -136,19 +181,24 @@ class CacheKeeper:
                 sequence.pauses.add(seen)  # earlier prompts part ways here, so later ones may too
 
     def after_chunk(self, sequence: Sequence) -> None:
-        if sequence.computed <= self._reach or sequence.computed in sequence.pauses:
+        paused = sequence.computed in sequence.pauses
+        if paused or sequence.computed <= self._reach:
             self._remember(sequence)
+            if paused or sequence.computed == sequence.prompt_length:  # the next chunk covers any other
+                self._save(sequence)
 
     def detach(self, sequence: Sequence, *, reusable: bool) -> None:
+        self._starting.pop(sequence, None)
         if sequence.cache is None:
             return
         if reusable:
             self._remember(sequence)
+            self._save(sequence)
         self._runner.release(sequence.cache)
         sequence.cache = None
 
     def _remember(self, sequence: Sequence) -> None:
-        if not self._enabled or sequence.cache is None or not sequence.computed:
+        if not (self._max_bytes and self._max_entries) or sequence.cache is None or not sequence.computed:
             return
         keys, runner = sequence.keys(sequence.computed), self._runner
         if self.prefixes.touch(keys):
@@ -159,3 +209,7 @@ class CacheKeeper:
             return
         self.prefixes.insert(keys, Entry(cache, runner.earliest(cache), self._name_pages(sequence), blocks))
         self._shrink()
+
+    def _save(self, sequence: Sequence) -> None:
+        if self._saved and sequence.cache is not None and sequence.computed >= _WORTHWHILE:
+            self._saved.save(sequence.keys(sequence.computed), sequence.cache)

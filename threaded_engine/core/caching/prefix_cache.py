@@ -108,6 +108,10 @@ class PrefixCache:
         self._pages.add((page, self._page_tokens) for page in entry.pages)
         self._unpaged_tokens += node.depth - len(entry.pages) * self._page_tokens
 
+    def remove(self, entry: Entry) -> None:
+        for node in [node for node, held in self._entries.items() if held is entry]:
+            self._evict(node)
+
     def shrink(self, *, max_bytes: float, max_entries: float) -> None:
         while self._entries and self.bytes > max_bytes:
             self._evict(self._most_dispensable())

@@ -8,6 +8,8 @@ from ...contracts.backend import Encoder, Runner
 from ...contracts.output import FinishReason
 from ...text.retrieval import AnyPrepared, PreparedTexts
 from ..batcher import Batcher
+from ..caching.disk.folder import Shelf
+from ..caching.disk.writer import Writer
 from ..reporter import Reporter
 from ..retrieval import OpenTexts, TextBatcher
 from ..scheduling.sequence import OpenRequest
@@ -50,6 +52,8 @@ class Batching(Protocol):
 
     def shrink_caches(self, size: int) -> int:
         """By this many bytes, if it can. Returns by how many it did."""
+
+    def save_on(self, shelf: Shelf | None, writer: Writer) -> None: ...
 
     def clear_caches(self) -> None: ...
 

@@ -9,6 +9,7 @@ from ...config.engine import EngineConfig, Entry, naming
 from ...contracts.backend import Backend, Sliced
 from ...errors import ConfigError
 from ...text.retrieval import AnyPrepared
+from ..caching.disk.writer import Writer
 from ..reporter import Reporter
 from .budget import Budget
 from .fetched import FetchedConfig, FetchedModel
@@ -38,7 +39,7 @@ class Core:
         self._backend, self._loads, self._publish_status = backend, loads, publish
         self._reporter = reporter  # the default model's, whose counters outlive every config
         self._config: EngineConfig | None = None
-        self._budget, self._turns = Budget(), Turns()
+        self._budget, self._turns, self._writer = Budget(), Turns(), Writer()
         self._current: dict[Entry, ServedModel] = {}
         self._arriving: list[ServedModel] = []  # with the reload that is under way
         self._retiring: list[ServedModel] = []
@@ -132,7 +133,7 @@ class Core:
     def _new_model(self, entry: Entry, fetched: FetchedModel) -> ServedModel:
         old = self._current.get(entry)
         reporter = old.reporter if old else self._reporter.another() if entry else self._reporter
-        model = ServedModel(self._backend, self._loads, entry, fetched, reporter)
+        model = ServedModel(self._backend, self._loads, self._writer, entry, fetched, reporter)
         if not any(other.resident for other in self._models):
             self._backend.set_threads(model.settings.num_threads)
         self._arriving.append(model)
@@ -207,6 +208,7 @@ class Core:
             model.end_all("abort")
             model.free()
         self._retiring, self._current, self._arriving, self._closed = [], {}, [], {}
+        self._writer.finish()
 
     def _free_drained(self) -> None:
         for model in [model for model in self._retiring if not model.busy]:

@@ -8,6 +8,7 @@ from ...config.settings import Footprint
 from ...contracts.backend import Adapter, Checkpoint
 from ...text.frontend import Frontend
 from ...text.retrieval import RetrievalFrontend
+from ..caching.disk.folder import Shelf
 
 
 def footprint_of(adapters: Mapping[str, Adapter]) -> Footprint:
@@ -20,6 +21,7 @@ class FetchedModel:
     frontend: Frontend | RetrievalFrontend
     draft: Checkpoint | None
     estimate: Footprint  # of the model, its draft and its adapters
+    shelf: Shelf | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:

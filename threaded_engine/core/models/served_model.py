@@ -12,6 +12,7 @@ from ...contracts.backend import Adapter, Backend, Runner, Sliced
 from ...contracts.output import FinishReason
 from ...errors import ConfigError
 from ...text.retrieval import AnyPrepared
+from ..caching.disk.writer import Writer
 from ..reporter import Reporter
 from ..speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from ..speculation.head_drafter import HeadDrafter
@@ -27,8 +28,15 @@ class ServedModel:
     """A new config is staged, which may fail and changes nothing, and then committed, which cannot fail."""
 
     def __init__(
-        self, backend: Backend, loads: Loads, entry: Entry, fetched: FetchedModel, reporter: Reporter
+        self,
+        backend: Backend,
+        loads: Loads,
+        writer: Writer,
+        entry: Entry,
+        fetched: FetchedModel,
+        reporter: Reporter,
     ) -> None:
+        self._writer = writer
         self._backend, self._loader = backend, Loader(backend, loads, entry)
         self.entry, self.reporter = entry, reporter
         self.version, sure = self._loader.foresee(fetched, None)
@@ -188,6 +196,7 @@ class ServedModel:
     def _configure(self) -> None:
         if self.batcher:
             self.batcher.configure(self.version.settings_without(self._ceded_bytes), self._drafter)
+            self.batcher.save_on(self.fetched.shelf, self._writer)
 
     # Memory
 
@@ -245,8 +254,11 @@ class ServedModel:
         return self.batcher.shrink_caches(size) if self.batcher else 0
 
     def clear_caches(self) -> None:
+        if self.fetched.shelf:
+            self._writer.submit(self.fetched.shelf.clear)
         if self.batcher:
             self.batcher.clear_caches()
+            self._configure()
 
     def free(self) -> None:
         """Drop the weights. The batcher's requests must have ended. What is staged stays so, asleep."""

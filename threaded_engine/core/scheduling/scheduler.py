@@ -71,8 +71,8 @@ class Caches(Protocol[T_contra]):
     def quote(self, ticket: T_contra) -> Pages | None:
         """The pages that it would start with; None to let it wait for a prefix that is being computed."""
 
-    def attach(self, ticket: T_contra) -> None:
-        """Start it: set `computed` and `pages` to what it reuses."""
+    def attach(self, ticket: T_contra) -> bool:
+        """Start it: set `computed` and `pages` to what it reuses. False if that takes more calls."""
 
 
 @dataclass
@@ -84,6 +84,7 @@ class Plan(Generic[T]):
     prefills: list[tuple[T, int]] = field(default_factory=list)  # each with the end of its chunk
     spare_tokens: int = 0  # of the step's budget
     spare_scores: int = 0
+    starting: bool = False  # whether a sequence is still being given its cache
 
 
 class Queue(Generic[T]):
@@ -170,7 +171,8 @@ class Scheduler(Generic[T]):
                     self._cut_chunk(ticket, limits, plan)
             if not plan.preempted:
                 self._admit(limits, plan, caches)
-        settled = not (preempted or self._just_prefilled) and len(decodes) == len(self.running)
+        changing = preempted or plan.starting or self._just_prefilled
+        settled = not changing and len(decodes) == len(self.running)
         self._steady = limits if settled else None
         self._just_prefilled = bool(plan.prefills)
         if limits.hybrid:
@@ -213,10 +215,11 @@ class Scheduler(Generic[T]):
                 passed_over.append(ticket)
                 continue
             # Nothing smaller slips past one that does not fit, or a long prompt might never start.
-            if self.running and plan.usage.spare(ticket.length, pages) <= len(self.running):
+            fits = not self.running or plan.usage.spare(ticket.length, pages) > len(self.running)
+            if not (fits and caches.attach(ticket)):
+                plan.starting = fits
                 passed_over.append(ticket)
                 break
-            caches.attach(ticket)
             self._queue.admit(ticket)
             self.running.append(ticket)
             plan.admitted.append(ticket)

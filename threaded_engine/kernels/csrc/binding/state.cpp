@@ -3,8 +3,8 @@
 #include "state/saving.h"
 
 namespace nb = nanobind;
+using namespace te;
 
-namespace te {
 namespace {
 
 template <class Fill> nb::bytes filled(size_t size, Fill fill) {
@@ -66,5 +66,3 @@ void bind_state(nb::module_& m) {
         reading(bytes, [&](std::string_view from) { Saving::load_recurrence(state, from); });
       });
 }
-
-}  // namespace te

@@ -1,0 +1,1 @@
+"""The prefix cache on disk. What cannot be read or written costs a miss, and nothing else."""

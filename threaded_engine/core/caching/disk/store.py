@@ -1,0 +1,105 @@
+"""One model's saved caches, as files.
+
+A whole page is a file, named by a hash of all keys up to its end, so caches with a common beginning share
+it. A cache's tip is a file with its keys and all else that it holds. It is written last.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+import xxhash
+
+from ....contracts.backend import SAVED_PAGE_TOKENS, Record, SavedCache
+from ..prefix_cache import Keys
+from . import records
+from .folder import Room, Shelf, mark_used, remove
+
+_KEY = np.dtype("<i8")
+
+
+class Tip(NamedTuple):
+    path: Path
+    keys: Keys
+    earliest: int
+    pages: int
+
+
+class Store:
+    """`tip_path` and `reading` are for any thread, and the rest for the writer's."""
+
+    def __init__(self, shelf: Shelf, layout: str) -> None:
+        self._shelf, self._room = shelf, Room(shelf)
+        self._stem = f"{shelf.model}-{xxhash.xxh32_hexdigest(layout.encode())}"
+        self._sound: set[Path] = set()  # pages that need no check before another tip counts on them
+
+    def tip_path(self, keys: Keys) -> Path:
+        return self._path(xxhash.xxh3_128_hexdigest(keys.astype(_KEY).tobytes()), "tip")
+
+    def _page_paths(self, tip: Tip) -> list[Path]:
+        paths, chain = [], xxhash.xxh3_128()
+        for page in tip.keys[: tip.pages * SAVED_PAGE_TOKENS].astype(_KEY).reshape(-1, SAVED_PAGE_TOKENS):
+            chain.update(page.tobytes())
+            paths.append(self._path(chain.hexdigest(), "page"))
+        return paths
+
+    def _path(self, digest: str, kind: str) -> Path:
+        return self._shelf.path / f"{self._stem}-{digest}.{kind}"
+
+    @contextlib.contextmanager
+    def reading(self, path: Path) -> Iterator[SavedCache]:
+        """Raises OSError, here or from a record."""
+        with records.reading(path) as found:
+            pages = self._page_paths(_read_tip(path, found))
+            yield SavedCache([functools.partial(records.read_one, page) for page in pages], found[2:])
+
+    def list_tips(self) -> list[Tip]:
+        """The least recently used first."""
+        self._room.leave_free(0)
+        tips = []
+        for path in self._shelf.path.glob(f"{self._stem}-*.tip"):
+            with contextlib.suppress(OSError), records.reading(path) as found:
+                tips.append((path.stat().st_mtime_ns, _read_tip(path, found)))
+        return [tip for _, tip in sorted(tips, key=lambda each: each[0])]
+
+    def write(self, keys: Keys, earliest: int, saved: SavedCache) -> None:
+        tip = Tip(self.tip_path(keys), keys, earliest, len(saved.pages))
+        pages = self._page_paths(tip)
+        self._shelf.path.mkdir(0o700, parents=True, exist_ok=True)
+        mark_used(pages)  # or making room for the new ones might take the old
+        for path, record in zip(pages, saved.pages, strict=True):
+            if not self._is_sound(path):
+                records.write(path, [record], self._room.reserve)
+            self._sound.add(path)
+        head = [lambda: orjson.dumps([earliest, len(pages)]), keys.astype(_KEY).tobytes]
+        records.write(tip.path, [*head, *saved.rest], self._room.reserve)
+        mark_used([*pages, tip.path])
+
+    def refresh(self, path: Path) -> None:
+        with contextlib.suppress(OSError), records.reading(path) as found:
+            mark_used([*self._page_paths(_read_tip(path, found)), path])
+
+    def discard(self, path: Path) -> None:
+        """Its pages may be another's too. If not, they are soon the oldest."""
+        remove([path])
+
+    def doubt_pages(self) -> None:
+        """Where one file was damaged, others may be."""
+        self._sound.clear()
+
+    def _is_sound(self, page: Path) -> bool:
+        if len(self._sound) > 1 << 16:
+            self.doubt_pages()
+        try:
+            return page.is_file() if page in self._sound else bool(records.read_one(page))
+        except OSError:
+            return False
+
+
+def _read_tip(path: Path, found: list[Record]) -> Tip:
+    earliest, pages = orjson.loads(found[0]())
+    return Tip(path, np.frombuffer(found[1](), _KEY).astype(np.int64), earliest, pages)
