@@ -170,3 +170,13 @@ def test_a_broken_adapter_is_refused_by_its_cause(start, tiny, tmp_path):
     weights.unlink()
     refused("no adapter_model.safetensors")
     np.testing.assert_allclose(logprobs(host.run(PROMPT, **GREEDY)), before, atol=1e-4)
+
+
+def test_state_on_disk_follows_content_too(start, tiny, tmp_path):
+    first, second = (loras.peft(tmp_path / str(seed), tiny(), seed=seed).adapter for seed in (1, 2))
+    host, cached = start(tiny()), []
+    for name, source in [("a", first), ("a", second), (None, first), ("b", first)]:
+        host.engine.unload()
+        host.reload(tiny(), adapters={name or "a": str(source)}, prefix_cache_dir=str(tmp_path / "cache"))
+        cached.append(host.run(PROMPT, adapter=name, **GREEDY).cached_tokens)
+    assert cached == [0, 0, 0, len(PROMPT) - 1]

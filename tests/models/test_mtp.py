@@ -276,3 +276,15 @@ def test_a_reload_takes_a_head_that_has_changed(start, made, drafts, tmp_path):
     mtp_heads.split_off(model.published, head, q_bits=2, q_group_size=32)
     run_all(host.reload(model.plain, additional_models=[str(head)], **MTP), [prompt_of(9)], max_tokens=4)
     assert_as_mlx_vlm(drafts[:1], model.plain, head, 0.06)
+
+
+def test_after_a_prefix_from_disk(start, made, kernels, drafts, tmp_path):
+    model, config = made(DENSE), MTP | {"prefix_cache_dir": str(tmp_path)}
+    host = start(model.published, **config)
+    (first,) = run_all(host, [prompt_of(70)], max_tokens=6)
+    host.engine.unload()
+    drafts.clear()
+    host.reload(model.published, **config)
+    (later,) = run_all(host, [prompt_of(70) + first.output_token_ids + [5]], max_tokens=4)
+    assert later.cached_tokens == 75
+    assert_as_mlx_vlm(drafts, model.plain, model.alone)

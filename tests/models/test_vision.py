@@ -134,3 +134,14 @@ def test_the_limit_on_aspect_ratio(start, tiny, kind):
         Image.new("1", size).save(file := io.BytesIO(), "PNG")
         with pytest.raises(RequestError, match="aspect ratio is 200 to 1"):
             host.add([ImageData(file.getvalue())])
+
+
+def test_state_on_disk_is_keyed_by_the_pixels(start, tiny, tmp_path):
+    host, outputs = start(folder := tiny("qwen3_vl")), []
+    for seed in (0, 1, 0):
+        host.engine.unload()
+        host.reload(folder, prefix_cache_dir=str(tmp_path))
+        outputs.append(host.run([ImageData(picture(seed)), TextData("and what may this be?")], **GREEDY))
+    first, _, again = outputs
+    assert [output.cached_tokens for output in outputs] == [0, 0, first.prompt_tokens - 1]
+    assert (again.output_token_ids, host.engine.metrics()["encoded_images"]) == (first.output_token_ids, 2)
