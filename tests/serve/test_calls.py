@@ -1,0 +1,113 @@
+"""Calls, schemas and fill-in, from the model's tokens to each protocol's client."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from support import scripted, vocabulary
+from support.agents import PATH
+from support.scripted_server import ScriptedServer
+
+ASK = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
+FUNCTION = {"name": "read", "parameters": PATH}
+LONG = "folder/" * 20
+
+
+def chat(served, limit, parallel=True):
+    tools = [{"type": "function", "function": FUNCTION}]
+    chunks = served.openai.chat.completions.create(
+        **ASK, tools=tools, max_tokens=limit, parallel_tool_calls=parallel, stream=True
+    )
+    deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    names = [delta.function.name for delta in deltas if delta.function.name]
+    return names, [(delta.index, delta.function.arguments) for delta in deltas]
+
+
+def responses(served, limit, parallel=True):
+    tools = [{"type": "function", **FUNCTION}]
+    with served.openai.responses.stream(
+        model="m", input="hi", tools=tools, max_output_tokens=limit, parallel_tool_calls=parallel
+    ) as stream:
+        events = list(stream)
+    assert {item.status for item in events[-1].response.output} == {events[-1].response.status}
+    names = [event.item.name for event in events if event.type == "response.output_item.added"]
+    return names, [(event.output_index, event.delta) for event in events if event.type.endswith(".delta")]
+
+
+def messages(served, limit, parallel=True):
+    tools = [{"name": "read", "input_schema": PATH}]
+    choice = {"type": "auto", "disable_parallel_tool_use": not parallel}
+    with served.anthropic.messages.stream(**ASK, tools=tools, tool_choice=choice, max_tokens=limit) as stream:
+        events = list(stream)
+    names = [event.content_block.name for event in events if event.type == "content_block_start"]
+    deltas = [event for event in events if event.type == "content_block_delta"]
+    return names, [(event.index, event.delta.partial_json) for event in deltas]
+
+
+def joined(pieces, index):
+    return "".join(piece for at, piece in pieces if at == index)
+
+
+@pytest.mark.parametrize("protocol", [chat, responses, messages])
+def test_a_call_streams_its_name_and_then_its_arguments_as_they_come(served, protocol):
+    served.call("read", path=LONG)
+    names, pieces = protocol(served, 100)  # it never ends, so nothing can have waited for its end
+    assert (names, joined(pieces, 0)[:24]) == (["read"], '{"path": "folder/folder/')
+
+    served.backend.script *= 2
+    names, pieces = protocol(served, 999)
+    assert (names, [json.loads(joined(pieces, at)) for at in (0, 1)]) == (["read"] * 2, [{"path": LONG}] * 2)
+    assert protocol(served, 999, parallel=False)[0] == ["read"]
+
+
+def test_a_call_that_is_cut_short_is_left_out_of_a_whole_reply(served):
+    served.call("read", path=LONG)
+    tools = [{"name": "read", "input_schema": PATH}]
+    reply = served.anthropic.messages.create(**ASK, tools=tools, max_tokens=100)
+    assert (reply.stop_reason, [block.type for block in reply.content]) == ("max_tokens", ["text"])
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Awkward(pydantic.BaseModel, regex_engine="python-re"):
+    tags: set[int]
+    path: Path
+    counts: dict[Literal["a", "b"], int]
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    word: Annotated[str, pydantic.Field(pattern="^(?!x)[a-z]+$")]
+
+
+def test_a_schema_as_pydantic_writes_it_is_refused_only_under_strict(served):
+    value = {"tags": [1], "path": "a", "counts": {"a": 1}, "pet": {"kind": "dog"}, "word": "yes"}
+
+    def ask(strict):
+        function = {"name": "f", "parameters": Awkward.model_json_schema(), "strict": strict}
+        body = ASK | {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        return served.http.post("/v1/chat/completions", json=body)
+
+    served.call("f", **value)
+    (call,) = ask(False).json()["choices"][0]["message"]["tool_calls"]
+    assert (json.loads(call["function"]["arguments"]), ask(True).status_code) == (value, 400)
+    served.backend.say(json.dumps(value))
+    form = {"type": "json_schema", "json_schema": {"name": "s", "schema": Awkward.model_json_schema()}}
+    reply = served.openai.chat.completions.create(**ASK, response_format=form)
+    assert json.loads(reply.choices[0].message.content) == value
+
+
+def test_a_suffix_is_filled_in(monkeypatch):
+    tokenizer = vocabulary.byte_level(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
+    monkeypatch.setattr(scripted, "BYTE_LEVEL", lambda: tokenizer)
+    with ScriptedServer() as server:
+        server.backend.say("1 + 1")
+        reply = server.http.post("/v1/completions", json={"prompt": "f(", "suffix": ")"}).json()
+        assert server.prompt() == "<|fim_prefix|>f(<|fim_suffix|>)<|fim_middle|>"
+    assert reply["choices"][0]["text"] == "1 + 1"
