@@ -177,6 +177,28 @@ def test_a_format_that_only_mlx_lm_parses():
     assert parse(own.form(tools=TOOLS), said.replace("invoke", "x")).text == said.replace("invoke", "x")
 
 
+def test_its_parser_is_told_the_types_that_pydantic_hides():
+    own = Model(template("<minimax:tool_call>{{ f | tojson }}"))
+    values = '<parameter name="place">{"name": "5"}</parameter><parameter name="version">3.10</parameter>'
+    values += '<parameter name="count">None</parameter>'
+    said = f'<minimax:tool_call><invoke name="save-it">{values}</invoke></minimax:tool_call>'
+    expected = {"place": {"name": "5"}, "version": "3.10", "count": None}
+    assert calls_of(parse(own.form(tools=TOOLS), said)) == [("save-it", expected)]
+
+
+def test_a_template_that_only_looks_like_a_format_is_taught_the_default():
+    own = Model(template('<tool_call><do it="{{ f.name }}">{{ f.arguments }}</do>{# tool_call.name #}'))
+    assert "To call one, reply with" in own.prompt(QUESTION, tools=TOOLS)
+    assert calls_of(parse(own.form(tools=TOOLS), own.writes(*CALLS))) == CALLS
+
+
+def test_a_template_that_escapes_nothing_still_writes_what_is_read_back():
+    quoting = """{{ '"' ~ v ~ '"' if v is string else v | tojson }}"""
+    own = Model(TEMPLATES["lfm2"].replace("{{ '%r' % (v,) }}", quoting))
+    calls = [("save-it", ARGUMENTS | {"version": "C:\\new\\", "place": {"name": "a\\n"}})]
+    assert calls_of(parse(own.form(tools=TOOLS), own.writes(*calls))) == calls
+
+
 @pytest.mark.parametrize(
     ("begun", "reasoning", "text"),
     [("<think>So", " on", "yes"), ("<think>a</think>So", "", " on</think>yes")],

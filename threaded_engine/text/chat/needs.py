@@ -61,9 +61,9 @@ def learn(render: Render, given: Set[Repair], *, tools: bool, image_text: str | 
     def passes(chats: str, repairs: Set[Repair]) -> bool:
         for chat in chats.split():
             messages, marks = _stand_in(chat.rstrip("+-"))
-            definition = _definition(bare=chat.endswith("-"))
-            text = render(messages, [definition] if tools else None, repairs)
-            marks += [definition["function"]["name"]] if tools and chat[-1] in "+-" else []
+            tool = definition(bare=chat.endswith("-"))
+            text = render(messages, [tool] if tools else None, repairs)
+            marks += [tool["function"]["name"]] if tools and chat[-1] in "+-" else []
             if text is None or _PARTS_AS_TEXT.search(text) or not all(mark in text for mark in marks):
                 return False
             if image_text and chat != chat.upper() and image_text not in text:
@@ -94,7 +94,7 @@ def _stand_in(chat: str) -> tuple[list[Message], list[str]]:
     return messages, marks
 
 
-def _definition(*, bare: bool) -> dict[str, Any]:
+def definition(*, bare: bool) -> dict[str, Any]:
     city = {"type": "string", "description": "A city."}
     parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
     details = {} if bare else {"description": "A tool.", "parameters": parameters}

@@ -1,6 +1,7 @@
 """Renders a chat through a model's Jinja template."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping, Set
 from typing import Any
@@ -9,7 +10,7 @@ import jinja2
 
 from ...errors import ConfigError, RequestError, describe
 from ..formats import DEFAULT, ChatFormat
-from . import jinja, needs, repairs
+from . import jinja, needs, repairs, round_trip
 from .conversation import Conversation
 from .messages import Message
 from .repairs import Repair, tool_use, turns
@@ -54,8 +55,6 @@ class ChatTemplate:
         self.chat_format = chat_format or DEFAULT
         self.keys = frozenset(_KEY.findall(source))  # at least those that it reads from a message
         self._image_text = None if re.search(r"""["']image["']""", source) else image_placeholder
-        # If calls in its own format could not be read, the model is taught the default one.
-        self._given: Set[Repair] = set() if chat_format else {tool_use.describe_tools, *_HISTORY_AS_TEXT}
         self._needs: dict[bool, Set[Repair]] = {}  # by whether there are tools
         try:
             self._compiled = jinja.compile_template(source)
@@ -63,6 +62,13 @@ class ChatTemplate:
             raise ConfigError(
                 f"chat_template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from None
+        self._given: Set[Repair] = set()
+        misreads = functools.partial(round_trip.misreads, self._try, self.chat_format)
+        if chat_format is None or (chat_format.reads_history and misreads(set())):
+            # Calls in its own format could not be read, so the model is taught the default one.
+            self.chat_format, self._given = DEFAULT, {tool_use.describe_tools, *_HISTORY_AS_TEXT}
+        elif misreads(set(), "\\n") and not misreads({tool_use.escape_backslashes}, "\\n"):
+            self._given = {tool_use.escape_backslashes}
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, options: Mapping[str, Any]

@@ -31,6 +31,7 @@ class ChatFormat(ABC):
     opener: str  # of a section, which is one call or a list of them
     closer = ""
     repeats = True  # whether one section may follow another
+    reads_history = True  # whether it is known to read a call as its templates write one
     think_markers: tuple[str, str] | None = None  # if the format settles them
     text_markers: tuple[str, str] | None = None  # what may enclose the text after the thinking
 

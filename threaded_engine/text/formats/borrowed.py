@@ -12,11 +12,14 @@ from ..tools import Toolset
 from ..transcript import Transcript
 from .base import ChatFormat
 from .json_calls import json_call, read_json_calls
+from .tagged import types_of
 
 logger = logging.getLogger("threaded_engine")
 
 
 class Borrowed(ChatFormat):
+    reads_history = False  # Kimi's parser takes the name from an id that only the model writes
+
     def __init__(self, lent: ToolFormat) -> None:
         self.opener, self.closer, self._parse = lent.start, lent.end, lent.parse
         self._end = Markers(*filter(None, [lent.end]))
@@ -31,7 +34,7 @@ class Borrowed(ChatFormat):
 
     def _as_json(self, body: str, toolset: Toolset) -> str:
         try:
-            parsed: Any = self._parse(body, toolset.tools)
+            parsed: Any = self._parse(body, [_plainly_typed(*each) for each in toolset.parameters.items()])
             return json.dumps(parsed, allow_nan=False)
         except Exception as error:  # these parsers raise whatever an odd value leads to
             logger.debug("a tool call could not be parsed", exc_info=error)
@@ -40,3 +43,15 @@ class Borrowed(ChatFormat):
     def grammar(self, rules: Rules, functions: Sequence[Function], several: bool) -> str:
         end = f"{GAP} {text(self.closer)}" if self.closer else ""
         return f"{text(self.opener)} {GAP} {json_call(rules, functions)} {end}"
+
+
+def _plainly_typed(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """These parsers look at a parameter's own `type`, and Pydantic puts it behind `anyOf` or `$ref`."""
+    properties = parameters.get("properties")
+    typed = {}
+    for key, schema in properties.items() if isinstance(properties, dict) else ():
+        kinds = types_of(parameters, key)
+        if len(own := kinds - {"null"}) == 1:
+            schema = {"type": min(own), "anyOf": [{"type": kind} for kind in kinds]}
+        typed[key] = schema
+    return {"type": "function", "function": {"name": name, "parameters": parameters | {"properties": typed}}}

@@ -27,6 +27,7 @@ IN_ORDER: list[Repair] = [
         tool_use.shorten_ids,
     ),
     *(tool_use.arguments_as_text, tool_use.calls_as_text, tool_use.results_as_text),
+    tool_use.escape_backslashes,
     *(
         turns.merge_systems,
         turns.system_in_first_turn,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..conversation import Conversation
-from ..messages import Message
+from ..messages import Message, PastCall
 from .base import Messages, Repair, merged, of_messages, runs
 
 
@@ -47,6 +47,19 @@ def give_older_variables(chat: Conversation) -> Conversation:
 
 def arguments_as_text(chat: Conversation) -> Conversation:
     return replace(chat, arguments_as_text=True)
+
+
+@of_messages
+def escape_backslashes(messages: Messages) -> Iterator[Message]:
+    """For a template that puts a string between quotes as it is. The model would copy that."""
+
+    def escaped(call: PastCall) -> PastCall:
+        texts = {key: value for key, value in call.arguments.items() if isinstance(value, str)}
+        return replace(
+            call, arguments=call.arguments | {k: v.replace("\\", "\\\\") for k, v in texts.items()}
+        )
+
+    return (replace(message, calls=list(map(escaped, message.calls))) for message in messages)
 
 
 def calls_as_text(chat: Conversation) -> Conversation:
