@@ -137,6 +137,9 @@ def test_harmony_thinks_and_then_answers_in_json(scripted, backend):
         ({"type": "string", "format": "path"}, "path"),
         ({"type": "object", "propertyNames": {"maxLength": 3}}, "propertyNames"),
         ({"type": "string", "pattern": "^(?!no).*$"}, "pattern"),
+        ({"type": "number", "multipleOf": 1 / 3}, "multipleOf"),
+        ({"type": "number", "minimum": 1e30}, "minimum"),
+        ({"type": "number", "exclusiveMinimum": 5e-324}, "exclusiveMinimum"),
         ({"oneOf": [record(a=True), record(b=True)]}, "oneOf"),
     ],
 )
@@ -149,6 +152,15 @@ def test_what_cannot_be_enforced_is_logged_or_under_strict_refused(part, named, 
         own.grammars.for_response(as_format(schema, strict=True), None)
     with pytest.raises(RequestError, match=f"the tool f .*{named}"):
         own.call_grammar([tool("g"), tool("f", schema, strict=True)])
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize("bound", [2**63, 3.402823466385289e38, 1.7976931348623157e308])
+def test_the_range_of_a_machine_type_compiles(kind, bound):
+    own, schema = model("gemma4"), record(value={"type": kind, "minimum": -bound, "maximum": bound})
+    grammar = own.call_grammar([tool("f", schema, strict=True)])
+    calls = [own.writes(("f", {"value": 0})).replace("0", str(n)) for n in (9 * 10**18, -9 * 10**18, 10**39)]
+    assert [own.accepts(grammar, call) for call in calls] == [True, True, bound > 1e39]
 
 
 @pytest.mark.parametrize(

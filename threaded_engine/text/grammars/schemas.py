@@ -29,6 +29,7 @@ _BEYOND_GRAMMARS = {
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
 }
 _DEFINITIONS = "#/$defs/"
+_LARGEST = 2**63 - 1024  # that both an int64 and a float64 hold
 
 
 def follow(root: Any, reference: Any) -> Any:
@@ -106,12 +107,25 @@ class Schema:
                 node[key] = self._refer(value)
             elif key in _LISTED or key in _NAMED or (key in _PLAIN and not _is_well_typed(key, value)):
                 raise self.invalid(f"{key} cannot be {json.dumps(value)[:50]}")
-            elif key in _PLAIN and not (key in _BOUNDS and abs(value) > 1e300):  # that is, any number
+            elif key in _BOUNDS or key == "multipleOf":
+                node |= self._usable_number(key, value)
+            elif key in _PLAIN:
                 node[key] = value
             elif key in _BEYOND_GRAMMARS and (key, value) != ("uniqueItems", False):
                 self.unenforced.add(key)
         self._drop_unusable_patterns(node)
         return node
+
+    def _usable_number(self, key: str, value: float) -> dict[str, float]:
+        """A type's own range, such as int64's or float32's, is narrowed to what llguidance can write."""
+        outward = 0 if key == "multipleOf" else value if key.endswith("aximum") else -value
+        if outward > _LARGEST:
+            return {} if outward > 1e300 else {key: _LARGEST if value > 0 else -_LARGEST}
+        usual = key in _BOUNDS and (value == 0 or 1e-9 < abs(value) <= _LARGEST)
+        if usual or not _fault_of("number", key, value):
+            return {key: value}
+        self.unenforced.add(f"{key} {value}")
+        return {}
 
     def _refer(self, reference: Any) -> str:
         target = follow(self._source, reference)
@@ -136,7 +150,7 @@ class Schema:
 
     def _drop_unusable_patterns(self, node: dict[str, Any]) -> None:
         for pattern in [*node.get("patternProperties", ()), *filter(None, [node.get("pattern")])]:
-            fault = _fault_of(pattern)
+            fault = _fault_of("string", "pattern", pattern)
             if "unclosed" in fault or "unopened" in fault:
                 raise self.invalid(f"the pattern {pattern[:100]!r} has unbalanced brackets")
             if fault:
@@ -205,8 +219,8 @@ def _with_names_as_properties(node: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _fault_of(pattern: str) -> str:
-    grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+def _fault_of(kind: str, key: str, value: str | float) -> str:
+    grammar = LLMatcher.grammar_from_json_schema({"type": kind, key: value})
     return LLMatcher.validate_grammar(grammar)
 
 
