@@ -98,10 +98,15 @@ class _Transfer:
         transfer = self
 
         class Bar(tqdm):
+            """Xet has two for a file, of the bytes received and written. A disabled one does not count."""
+
+            counted = 0
+
             def update(self, n: float | None = 1) -> Any:
                 if transfer._stopped:
                     raise _Stopped
-                transfer._done[name] = min(transfer._done[name] + int(n or 0), transfer._sizes[name])
+                self.counted += int(n or 0)
+                transfer._done[name] = min(max(transfer._done[name], self.counted), transfer._sizes[name])
                 return super().update(n)
 
         return Bar
