@@ -1,10 +1,14 @@
 import json
+import logging
+import os
+from unittest import mock
 
 import pytest
 
 from support.real_models import SMALL
 from support.scripted_server import ScriptedServer
 from support.server import Server
+from threaded_serve import cli
 from threaded_serve.http import unknown
 
 
@@ -16,6 +20,21 @@ def server(tmp_path_factory):
     with Server("--config", path) as running:
         yield running
         assert "Traceback" not in running.log
+
+
+@pytest.fixture
+def command_line():
+    """Runs a command in this process, and gives its exit status."""
+
+    def run(*arguments):
+        try:
+            return cli.main(list(map(str, arguments)))
+        except SystemExit as leaving:
+            return leaving.code
+
+    with mock.patch.dict(os.environ):
+        yield run
+    logging.getLogger("threaded_engine").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

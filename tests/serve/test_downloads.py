@@ -13,8 +13,7 @@ import pytest
 
 from support.server import COMMAND
 from threaded_engine import Engine
-from threaded_serve.cli import commands
-from threaded_serve.cli.arguments import parse_arguments
+from threaded_engine.backend.loading.transfer import _Transfer
 
 COMMIT = "c" * 40
 
@@ -118,6 +117,7 @@ def test_ctrl_c_ends_a_download_that_would_take_hours(hub, command, status):
 def test_a_host_that_catches_ctrl_c_can_download_again(hub):
     script = """if True:
         from threaded_engine import Engine
+from threaded_engine.backend.loading.transfer import _Transfer
         try:
             Engine("org/slow")
         except KeyboardInterrupt:
@@ -131,9 +131,26 @@ def test_a_host_that_catches_ctrl_c_can_download_again(hub):
     assert output == "2\n", errors
 
 
+def test_a_download_and_a_load_are_logged_off_a_terminal(hub):
+    hub.hurry.set()
+    command = [*COMMAND, "config", "--model", "org/slow", "--complete"]
+    errors = subprocess.run(command, env=hub.environment, capture_output=True, check=True).stderr.decode()
+    assert "Downloading org/slow: 100% (" in errors and "Loading org/slow: 100% (" in errors
+    assert "\r" not in errors
+
+
+def test_the_two_bars_of_a_xet_download_count_a_byte_once():
+    transfer = _Transfer("org/slow", COMMIT, {"weights": 100})
+    bar = transfer._bar("weights")
+    received, written = bar(disable=True), bar(disable=True)
+    for each, count in [(received, 30), (written, 20), (written, 20)]:
+        each.update(count)
+    assert transfer._done == {"weights": 40}
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3_next"])
-def test_the_complete_config_loads_and_is_what_runs(tiny, capsys, kind):
-    commands.config(parse_arguments(["config", "--model", str(tiny(kind)), "--complete"]))
+def test_the_complete_config_loads_and_is_what_runs(command_line, tiny, capsys, kind):
+    assert command_line("config", "--model", tiny(kind), "--complete") == 0
     printed = json.loads(capsys.readouterr().out)
     for config in (printed, tiny(kind)):
         with Engine(config) as engine:

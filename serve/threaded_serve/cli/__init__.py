@@ -1,7 +1,6 @@
 """The `threaded-engine` command."""
 
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -9,16 +8,14 @@ from collections.abc import Sequence
 from threaded_engine import EngineError
 
 from .arguments import parse_arguments
+from .console import open_console
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its notices are not about this program
-    logger = logging.getLogger("threaded_engine")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
     try:
-        arguments.run(arguments)
+        with open_console(arguments.log_level, spooled=arguments.command == "serve") as console:
+            arguments.run(arguments, console)
     except EngineError as error:
         print(f"threaded-engine: {' '.join(str(error).split())}", file=sys.stderr)
         return 1

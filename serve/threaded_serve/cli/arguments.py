@@ -5,13 +5,28 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from . import bench, commands, talking
-from .loading import DEFAULT_MODEL
+from . import bench, chat, commands, talking
+from .console import Console
+from .settings import DEFAULT_MODEL, parse_setting
+
+_MODEL = f"a Hugging Face id, a folder, a .gguf file or REPO:QUANT (default: {DEFAULT_MODEL})"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+class _Help(argparse.HelpFormatter):
+    """Ends each flag's help with its default, unless it has put that into words."""
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        default = action.default
+        if default is argparse.SUPPRESS or "(default: " in str(action.help):
+            return action.help
+        listed = " ".join(map(str, default)) if isinstance(default, list) else default
+        shown = "off" if default is False else "none" if listed in (None, "") else listed
+        return f"{action.help} (default: {shown})"
 
 
 def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
@@ -26,51 +41,33 @@ def _whole(least: int, most: int = 2**31) -> Callable[[str], int]:
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="threaded-engine", description="Run, serve and measure a language model on MLX.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("threaded-engine"))
-    subparsers = parser.add_subparsers(required=True, metavar="command")
+    subparsers = parser.add_subparsers(required=True, metavar="command", dest="command")
 
     def command(
-        name: str, run: Callable[[argparse.Namespace], None], summary: str
+        name: str, run: Callable[[argparse.Namespace, Console], None], summary: str
     ) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(run=run)
-        source = sub.add_mutually_exclusive_group()
-        source.add_argument("--model", help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})")
-        source.add_argument("--config", metavar="FILE", help="a JSON engine config")
-        sub.add_argument("--device", default="auto", choices=["auto", "cpu", "gpu"])
+        sub = subparsers.add_parser(name, help=summary, description=summary, formatter_class=_Help)
+        sub.set_defaults(run=run, source=None)
+        _add_engine_flags(sub, positional=name in ("serve", "chat"))
         return sub
 
     generate = command("generate", talking.generate, "Stream the answer to one prompt.")
-    generate.add_argument("prompt", nargs="?", help="standard input is read in its place, or added to it")
-    generate.add_argument("--raw", action="store_true", help="skip the chat template")
-    chat = command("chat", talking.chat, "Chat in the terminal. Ctrl-C stops an answer; Ctrl-D leaves.")
-    for sub in (generate, chat):
-        sub.add_argument("--system", help="a system prompt")
-        sub.add_argument("--image", action="append", default=[], metavar="FILE", help="may be repeated")
-        sub.add_argument("--max-tokens", type=int)
-        sub.add_argument("--temperature", type=float)
-        sub.add_argument("--top-p", type=float)
-        sub.add_argument("--seed", type=int)
-
-    serve = command("serve", commands.serve, "Serve the OpenAI and Anthropic APIs; watch the --config file.")
-    serve.add_argument("--host", default="127.0.0.1")
-    serve.add_argument("--port", type=_whole(0, 65535), default=8000, help="0 takes a free one")
-    serve.add_argument("--api-key", help=f"or set {commands.KEY_VARIABLE}")
-    serve.add_argument(
-        "--drain-seconds", type=_whole(0), default=10, help="how long a shutdown waits for requests"
+    generate.add_argument(
+        "prompt", nargs="?", help="what is piped in is added to it (default: standard input alone)"
     )
-    for flag, meaning in {
-        "--allow-origin": "a browser origin that may call the server",
-        "--allow-host": "a Host header to accept beside loopback's",
-        "--allow-image-host": "a host, or host:port, that images may be fetched from",
-    }.items():
-        serve.add_argument(
-            flag, action="append", default=[], metavar="NAME", help=f"{meaning}; may be repeated"
-        )
+    generate.add_argument("--raw", action="store_true", help="skip the chat template")
+    _add_talking_flags(generate)
+    _add_talking_flags(command("chat", chat.run, "Chat in the terminal. /help lists its commands."))
+    _add_server_flags(
+        command("serve", commands.serve, "Serve the OpenAI and Anthropic APIs; watch the --config file.")
+    )
 
     measure = command("bench", bench.run, "Measure latency, throughput, memory and idle CPU.")
     measure.add_argument("--prompt", default=bench.PROMPT, help="sent as a user's message")
-    measure.add_argument("--max-tokens", type=_whole(2), default=64)
-    measure.add_argument("--streams", type=_whole(1, 4096), nargs="+", default=[1, 8])
+    measure.add_argument("--max-tokens", type=_whole(2), default=64, metavar="N", help="of each answer")
+    measure.add_argument(
+        "--streams", type=_whole(1, 4096), nargs="+", default=[1, 8], metavar="N", help="requests at once"
+    )
     measure.add_argument("--json", action="store_true", help="print JSON, not a table")
 
     config = command("config", commands.config, "Check a config and print it as JSON.")
@@ -78,3 +75,59 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     output.add_argument("--complete", action="store_true", help="load the model too, and fill every value")
     output.add_argument("--schema", action="store_true", help="print the JSON Schema of a config instead")
     return parser.parse_args(argv)
+
+
+def _add_engine_flags(sub: argparse.ArgumentParser, *, positional: bool) -> None:
+    source = sub.add_mutually_exclusive_group()
+    source.add_argument("--model", help=_MODEL)
+    source.add_argument("--config", metavar="FILE", help="a JSON engine config, in place of a model")
+    if positional:
+        source.add_argument("source", nargs="?", metavar="MODEL", help=_MODEL)
+    sub.add_argument(
+        "--set",
+        type=parse_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a config key, such as quantization=q8 or generation.temperature=0; may be repeated",
+    )
+    sub.add_argument("--device", default="auto", choices=["auto", "cpu", "gpu"], help="where the model runs")
+    sub.add_argument(
+        "--log-level",
+        default="info",
+        choices=["debug", "info", "warning", "error"],
+        help="the least that is logged to standard error",
+    )
+
+
+def _add_talking_flags(sub: argparse.ArgumentParser) -> None:
+    inherited = "default: the config's or the model's, else"
+    sub.add_argument("--system", metavar="TEXT", help="a system prompt")
+    sub.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="for the first message; may be repeated"
+    )
+    sub.add_argument("--max-tokens", type=int, metavar="N", help=f"of an answer ({inherited} the context)")
+    sub.add_argument("--temperature", type=float, metavar="T", help=f"0 is greedy ({inherited} 1)")
+    sub.add_argument("--top-p", type=float, metavar="P", help=f"the probability drawn from ({inherited} 1)")
+    sub.add_argument("--seed", type=int, metavar="N", help="repeats an answer (default: random)")
+
+
+def _add_server_flags(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--host", default="127.0.0.1", help="the address to listen on")
+    sub.add_argument("--port", type=_whole(0, 65535), default=8000, help="0 takes a free one")
+    sub.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help=f"that clients must send (default: ${commands.KEY_VARIABLE}, or none)",
+    )
+    sub.add_argument(
+        "--drain-seconds", type=_whole(0), default=10, metavar="N", help="a shutdown's wait for requests"
+    )
+    for flag, meaning in {
+        "--allow-origin": "a browser origin that may call the server",
+        "--allow-host": "a Host header to accept beside loopback's",
+        "--allow-image-host": "a host, or host:port, that images may be fetched from",
+    }.items():
+        sub.add_argument(
+            flag, action="append", default=[], metavar="NAME", help=f"{meaning}; may be repeated"
+        )

@@ -12,6 +12,7 @@ from typing import Any
 
 from threaded_engine import Engine
 
+from .console import Console
 from .loading import load_engine
 
 PROMPT = "Tell me a long story about a lighthouse keeper and a storm."
@@ -27,8 +28,8 @@ _COLUMNS = {
 }
 
 
-def run(arguments: argparse.Namespace) -> None:
-    with load_engine(arguments) as engine:
+def run(arguments: argparse.Namespace, console: Console) -> None:
+    with load_engine(arguments, console) as engine:
         engine.generate(arguments.prompt, max_tokens=2)
         runs = [
             _measure(engine, arguments.prompt, streams, arguments.max_tokens) for streams in arguments.streams

@@ -9,12 +9,13 @@ import os
 
 from threaded_engine import AsyncEngine, Engine, EngineConfig, EngineError
 
-from .loading import read_config
+from .console import Console
+from .settings import config_file, read_config, settings_of
 
 KEY_VARIABLE = "THREADED_ENGINE_API_KEY"
 
 
-def serve(arguments: argparse.Namespace) -> None:
+def serve(arguments: argparse.Namespace, console: Console) -> None:
     from ..http import guards, server
 
     engine_config = read_config(arguments)
@@ -36,12 +37,15 @@ def serve(arguments: argparse.Namespace) -> None:
     logger.info("listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
     if not policy.on_loopback and key is None:
         logger.warning("anyone who can reach this address can use the model; set --api-key")
-    engine = AsyncEngine(engine_config, device=arguments.device)
-    asyncio.run(server.serve(engine, listener, policy, arguments.config, arguments.drain_seconds))
+    engine = AsyncEngine(engine_config, device=arguments.device, on_progress=console.progress)
+    watched = server.Watched(path, settings_of(arguments)) if (path := config_file(arguments)) else None
+    asyncio.run(server.serve(engine, listener, policy, watched, arguments.drain_seconds))
 
 
-def config(arguments: argparse.Namespace) -> None:
+def config(arguments: argparse.Namespace, console: Console) -> None:
     if arguments.schema:
+        if arguments.set:
+            raise EngineError("--schema prints no config, so --set would have no effect")
         print(json.dumps(EngineConfig.json_schema(), indent=2))
         return
     checked = read_config(arguments)
@@ -49,7 +53,9 @@ def config(arguments: argparse.Namespace) -> None:
     if model.startswith((".", "/", "~")) and not os.path.exists(os.path.expanduser(model)):
         raise EngineError(f"the model folder {model} does not exist")
     if arguments.complete:
-        with Engine(checked, device=arguments.device, lazy_load=False) as engine:
+        with Engine(
+            checked, device=arguments.device, on_progress=console.progress, lazy_load=False
+        ) as engine:
             checked = dataclasses.replace(
                 engine.get_complete_engine_config(), lazy_load=bool(checked.lazy_load)
             )

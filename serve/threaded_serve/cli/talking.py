@@ -1,4 +1,4 @@
-"""`generate` and `chat`."""
+"""`generate`, and what `chat` shares with it."""
 
 import argparse
 import contextlib
@@ -13,11 +13,12 @@ from typing import Any
 
 from threaded_engine import Engine, GenerationConfig, ImageData, RequestError, TextData
 
+from .console import Console
 from .loading import load_engine
 
 
 @dataclass
-class _Printer:
+class Printer:
     """The answer goes to stdout; thinking and the speed line go to stderr."""
 
     text: str = ""
@@ -42,7 +43,7 @@ class _Printer:
         print(f"[{summary}]", file=sys.stderr)
 
 
-def _generation(arguments: argparse.Namespace) -> dict[str, Any]:
+def generation_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """Checks the flags, so that a mistake does not wait for the load."""
     for path in arguments.image:
         if not os.path.isfile(os.path.expanduser(path)):
@@ -51,11 +52,11 @@ def _generation(arguments: argparse.Namespace) -> dict[str, Any]:
     return json.loads(GenerationConfig(**settings).asjson())
 
 
-def _opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [{"role": "system", "content": arguments.system}] if arguments.system else []
 
 
-def _user_turn(text: str, images: list[str]) -> dict[str, Any]:
+def user_turn(text: str, images: list[str]) -> dict[str, Any]:
     parts = [{"type": "image", "image": path} for path in images]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
@@ -68,15 +69,15 @@ def _read_stdin() -> str:
         raise RequestError(f"standard input is not UTF-8 text: {error}") from None
 
 
-def generate(arguments: argparse.Namespace) -> None:
-    generation, piped = _generation(arguments), sys.stdin is not None and not sys.stdin.isatty()
+def generate(arguments: argparse.Namespace, console: Console) -> None:
+    generation, piped = generation_of(arguments), sys.stdin is not None and not sys.stdin.isatty()
     if arguments.raw and arguments.system:
         raise RequestError("--system needs the chat template, which --raw skips")
     from_stdin = arguments.prompt in (None, "-")
     text = (_read_stdin() if piped or arguments.prompt else "") if from_stdin else arguments.prompt
     if not text.strip() and not arguments.image and os.environ.get("MLX_RANK", "0") == "0":
         raise RequestError("the prompt is empty; give one as an argument or on standard input")
-    with load_engine(arguments) as engine:
+    with load_engine(arguments, console) as engine:
         # Only if something has come by now: a parent may leave a pipe open and never write to it.
         if piped and not from_stdin and select.select([sys.stdin], [], [], 0)[0]:
             text = "\n\n".join(filter(None, [text, _read_stdin()]))
@@ -84,50 +85,5 @@ def generate(arguments: argparse.Namespace) -> None:
         if arguments.raw:
             prompt = [*map(ImageData, arguments.image), TextData(text)]
         else:
-            prompt = [*_opening(arguments), _user_turn(text.rstrip("\n"), arguments.image)]
-        _Printer().stream(engine, prompt, generation)
-
-
-def chat(arguments: argparse.Namespace) -> None:
-    generation, messages, images = _generation(arguments), _opening(arguments), arguments.image
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives input() editing and history
-    with load_engine(arguments) as engine:
-        if arguments.config:
-            engine.watch(arguments.config)
-        print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D or /exit leaves.", file=sys.stderr)
-        while (line := _ask()) not in (None, "/exit"):
-            if line == "/clear":
-                messages = _opening(arguments)
-            elif line:
-                messages = _take_turn(engine, messages, _user_turn(line, images), generation)
-                images = []
-
-
-def _ask() -> str | None:
-    try:
-        return input("> " if sys.stdin.isatty() else "").strip()
-    except EOFError:
-        return None
-    except KeyboardInterrupt:
-        print("\n(Ctrl-D or /exit leaves)", file=sys.stderr)
-        return ""
-    except UnicodeDecodeError:
-        print("that line is not valid text in this terminal's encoding", file=sys.stderr)
-        return ""
-
-
-def _take_turn(
-    engine: Engine, messages: list[dict[str, Any]], turn: dict[str, Any], generation: dict[str, Any]
-) -> list[dict[str, Any]]:
-    printer = _Printer()
-    try:
-        printer.stream(engine, [*messages, turn], generation)
-    except KeyboardInterrupt:
-        print(flush=True)
-        print("[stopped]", file=sys.stderr)
-    except RequestError as error:
-        print(f"{error} (/clear forgets the chat)", file=sys.stderr)
-        return messages
-    return [*messages, turn, {"role": "assistant", "content": printer.text}]
+            prompt = [*opening(arguments), user_turn(text.rstrip("\n"), arguments.image)]
+        Printer().stream(engine, prompt, generation)

@@ -14,6 +14,7 @@ from .errors import ApiError, json_response
 from .events import EventStream, encode
 from .exchange import Exchange
 from .intake import unless_hung_up
+from .request_log import Record
 
 Outputs = AsyncGenerator[tuple[int, RequestOutput], None]
 
@@ -27,7 +28,8 @@ class Answer(Response):
             await unless_hung_up(receive, self._answer(scope, receive, send))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, job = self._exchange, self._exchange.job
+        exchange, job, record = self._exchange, self._exchange.job, Record.of(scope)
+        record.id, record.model = exchange.id, job.model
         try:
             async with self._lane:
                 outputs = await self._engine.submit(
@@ -35,24 +37,27 @@ class Answer(Response):
                 )
             async with contextlib.aclosing(outputs):
                 if job.stream:
-                    return await self._stream(outputs, send)
+                    return await self._stream(outputs, send, record)
                 async for index, output in outputs:
+                    record.note(index, output)
                     list(exchange.feed(index, job.as_asked(output)))
             response = await asyncio.to_thread(lambda: json_response(exchange.result()))
         except (EngineError, ApiError) as error:
             response = ApiError.of(error).response(scope["path"])
         return await response(scope, receive, send)
 
-    async def _stream(self, outputs: Outputs, send: Send) -> None:
+    async def _stream(self, outputs: Outputs, send: Send, record: Record) -> None:
         """While `send` waits for a slow reader, the engine merges its outputs."""
         exchange = self._exchange
         async with EventStream(send) as stream:
             try:
                 async for index, output in outputs:
+                    record.note(index, output)
                     events = exchange.feed(index, exchange.job.as_asked(output))
                     large = output.prompt_logprobs is not None
                     await stream.write(await asyncio.to_thread(encode, events) if large else encode(events))
                 last = encode(exchange.end())
             except (EngineError, ApiError) as error:
+                record.error = str(error)
                 last = encode([exchange.failure(ApiError.of(error))])
             await stream.end(last)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -31,6 +32,7 @@ from .protocols.messages import Message
 from .protocols.models import find_model, model_list
 from .protocols.responses import ModelResponse
 from .protocols.retrieval import Embeddings, Reranking
+from .request_log import ID_HEADERS
 
 _PROTOCOLS: dict[str, Callable[[Fields], Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -40,6 +42,7 @@ _PROTOCOLS: dict[str, Callable[[Fields], Exchange]] = {
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Reranking,
 }
+_CORS: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ID_HEADERS}
 
 
 class Service:
@@ -62,7 +65,7 @@ class Service:
         middleware = [
             Middleware(CountReplies, self._monitor, frozenset(route.path for route in routes)),
             Middleware(BrowserGuard, self._policy),
-            Middleware(CORSMiddleware, self._policy.origins, allow_methods=["*"], allow_headers=["*"]),
+            Middleware(CORSMiddleware, self._policy.origins, **_CORS),
             Middleware(KeyGuard, self._policy),
             Middleware(ByteLimits),
         ]

@@ -14,8 +14,10 @@ from .job import Job
 class Exchange(ABC):
     """One request in one protocol. Every output goes through `feed`, streamed or not."""
 
+    id_prefix = "req_"
+
     def __init__(self) -> None:
-        self.job = Job()
+        self.id, self.job = new_id(self.id_prefix), Job()
 
     @abstractmethod
     def feed(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:

@@ -7,18 +7,25 @@ import signal
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import uvicorn
 
-from threaded_engine import AsyncEngine, EngineConfig, EngineError
+from threaded_engine import AsyncEngine, EngineConfig, EngineError, edited_config
 
 from .app import Service
 from .guards import Policy
 from .intake import THREADS
+from .request_log import RequestLog
 
 logger = logging.getLogger("threaded_engine.serve")
 
 _LAST_EVENT_SECONDS = 1  # for clients to read that their requests were aborted
+
+
+class Watched(NamedTuple):
+    path: str  # of a config file
+    settings: dict[str, Any]  # which hold over its keys
 
 
 class _QuietServer(uvicorn.Server):
@@ -54,7 +61,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def serve(
-    engine: AsyncEngine, listener: socket.socket, policy: Policy, watched: str | None, drain_seconds: float
+    engine: AsyncEngine,
+    listener: socket.socket,
+    policy: Policy,
+    watched: Watched | None,
+    drain_seconds: float,
 ) -> None:
     """Returns after a signal. Raises EngineError if the first load fails."""
     loop, stopping, hurrying = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
@@ -64,7 +75,7 @@ async def serve(
     service = Service(engine, policy)
     service.intake.starting = True
     settings = uvicorn.Config(
-        service.app(),
+        RequestLog(service.app()),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -106,10 +117,11 @@ async def serve(
         await engine.close()
 
 
-async def _watch(engine: AsyncEngine, path: str) -> None:
-    await engine.watch(path)
+async def _watch(engine: AsyncEngine, watched: Watched) -> None:
+    await engine.watch(watched.path, **watched.settings)
     try:  # a save during the first load came before the watch
-        if (saved := EngineConfig.from_file(path)) != await engine.get_engine_config():
+        saved = edited_config(EngineConfig.from_file(watched.path), watched.settings)
+        if saved != await engine.get_engine_config():
             await engine.reload(saved)
     except EngineError as error:
         logger.error("not reloaded: %s", error)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from threaded_engine import RequestOutput, TokenLogprob
 
 from ..errors import ApiError
-from ..exchange import Exchange, new_id
+from ..exchange import Exchange
 from ..fields import Fields, Json
 
 Place = tuple[int, int]  # the prompt's index and the choice's
@@ -25,7 +25,6 @@ _ADDED_BY_ROUTER = {
 
 
 class ChoicesExchange(Exchange):
-    id_prefix: str
     whole_object: str
     chunk_object: str
 
@@ -46,7 +45,7 @@ class ChoicesExchange(Exchange):
         self._include_usage = options.take("include_usage", bool)
         options.let_pass("include_obfuscation")
         options.finish()
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time())}
+        self._head = {"id": self.id, "created": int(time.time())}
         self._latest: dict[Place, RequestOutput] = {}
         self._logprobs: dict[Place, list[TokenLogprob]] = defaultdict(list)
 

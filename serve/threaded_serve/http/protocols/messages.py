@@ -7,7 +7,7 @@ import orjson
 from threaded_engine import RequestOutput
 
 from ..errors import ApiError
-from ..exchange import Exchange, new_id
+from ..exchange import Exchange
 from ..fields import Fields, Json
 from .blocks import Block, Blocks
 from .messages_content import HIDDEN_THINKING
@@ -22,12 +22,14 @@ _DELTAS = {
 
 
 class Message(Exchange):
+    id_prefix = "msg_"
+
     def __init__(self, body: Fields) -> None:
         super().__init__()
         read_message_request(body, self.job)
         if "max_tokens" not in self.job.generation:
             body.refuse("max_tokens", "is required")
-        self._id, self._blocks = new_id("msg_"), Blocks(self.job)
+        self._blocks = Blocks(self.job)
         self._latest: RequestOutput | None = None
 
     def feed(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
@@ -64,7 +66,7 @@ class Message(Exchange):
         assert output
         by_sequence = output.finish_reason == "stop" and output.stop_str
         return {
-            "id": self._id,
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": output.model,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from threaded_engine import RequestOutput
 
 from ..errors import ApiError
-from ..exchange import Exchange, logprob_entry, new_id
+from ..exchange import Exchange, logprob_entry
 from ..fields import Fields, Json
 from .blocks import Block, Blocks, BlockStep
 from .responses_request import read_response_request
@@ -33,10 +33,12 @@ def _names(block: Block) -> _Names:
 
 
 class ModelResponse(Exchange):
+    id_prefix = "resp_"
+
     def __init__(self, body: Fields) -> None:
         super().__init__()
         self._head = {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "error": None,

@@ -9,7 +9,7 @@ import orjson
 from threaded_engine import EmbedData, RequestOutput, RerankData, TokenData
 
 from ..errors import ApiError
-from ..exchange import Exchange, new_id
+from ..exchange import Exchange
 from ..fields import MAX_ITEMS, Fields, Json
 
 
@@ -64,6 +64,8 @@ class Embeddings(_Retrieval):
 
 
 class Reranking(_Retrieval):
+    id_prefix = "rerank-"
+
     def __init__(self, body: Fields) -> None:
         super().__init__(body)
         query, self._documents = body.take("query", str, required=True), _read_documents(body)
@@ -80,7 +82,7 @@ class Reranking(_Retrieval):
         results: list[Json] = [{"index": index, "relevance_score": score} for index, score in ranked]
         for result in results if self._quotes else ():
             result["document"] = {"text": self._documents[result["index"]]}
-        return {"id": new_id("rerank-"), "results": results, **self._common()}
+        return {"id": self.id, "results": results, **self._common()}
 
 
 def _read_input(body: Fields) -> list[Any]:
