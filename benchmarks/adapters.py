@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from measuring import GREEDY, SMALL, median_ratio, seconds
 from safetensors.numpy import save_file
 
-from threaded_engine import Engine
+from threaded_engine import Engine, TokenData
 
 RANK, ADAPTERS, STREAMS = 16, 4, 8
 WORKLOADS = {"decode": (1, 64), "128 tokens in, 64 out": (128, 64)}
@@ -53,7 +53,7 @@ def write_adapter(folder: Path, config: dict, seed: int) -> str:
 
 def run(engine: Engine, adapters: list[str | None], prompt_tokens: int, max_tokens: int) -> float:
     def generate(stream: int) -> None:
-        prompt, adapter = [100 + stream] * prompt_tokens, adapters[stream % len(adapters)]
+        prompt, adapter = TokenData([100 + stream] * prompt_tokens), adapters[stream % len(adapters)]
         engine.generate(prompt, adapter=adapter, max_tokens=max_tokens, **GREEDY)
 
     with ThreadPoolExecutor(STREAMS) as pool:

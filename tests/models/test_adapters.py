@@ -12,6 +12,7 @@ from PIL import Image
 from support import loras
 from support.host import chat
 from support.real_models import needs_kernels
+from support.tiny_gguf import File
 from support.tiny_models import assert_greedy, text_logprobs
 from threaded_engine import ConfigError
 from threaded_engine.backend.adapters.reading import read_adapter
@@ -73,6 +74,12 @@ def test_over_quantised_weights(start, tiny, tmp_path, kernels):
     assert_as_merged(start(base, adapters=sources(made)), base, made)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_over_a_gguf_file_whose_converter_reordered_the_heads(start, tiny, tmp_path, kernels, kind):
+    made, path = {"a": loras.peft(tmp_path, tiny(kind))}, File(tiny(kind)).write(tmp_path / "m.gguf")
+    assert_as_merged(start(path, adapters=sources(made)), tiny(kind), made)
+
+
 def test_an_image_encoder_is_adapted_under_the_names_of_transformers(start, tiny, tmp_path, kernels):
     def rename(module):
         return "model." + module.replace("vision_tower", "visual").replace(
@@ -119,6 +126,9 @@ def test_cached_state_follows_content_and_not_names(start, tiny, tmp_path):
     shutil.copytree(second.adapter, first.adapter, dirs_exist_ok=True)
     output = host.reload(tiny(), adapters=adapters).run(PROMPT, adapter="a", **GREEDY)
     assert output.cached_tokens == 0
+    shutil.rmtree(first.adapter)
+    host.reload(tiny(), adapters=adapters, stream_interval=2)
+    assert host.run(PROMPT, adapter="a", **GREEDY).cached_tokens == len(PROMPT) - 1
     assert_greedy(output, text_logprobs(second.merged, PROMPT, output.output_token_ids), 0.03)
 
 

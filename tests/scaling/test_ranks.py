@@ -82,6 +82,8 @@ def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny
     mx.save_safetensors(str(damaged / "model.safetensors"), {name: w * mx.nan for name, w in weights.items()})
     assert "ConfigError: cannot load" in evaluate(leader, f"engine.reload({str(damaged)!r})")
     assert "would work: 1, 5" in evaluate(leader, f"engine.reload({MEDIUM!r})")
+    adapted = f"EngineConfig({SMALL!r}, adapters={{'a': './a'}})"
+    assert "takes no adapters" in evaluate(leader, f"engine.reload({adapted})")
     assert "has 3 rank" in evaluate(
         leader, f"engine.reload(EngineConfig({SMALL!r}, tensor_parallel_shards=2))"
     )

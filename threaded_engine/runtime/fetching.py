@@ -88,7 +88,7 @@ def _fetch(
         if not (serving and serving.draft is draft and serving.checkpoint is checkpoint):
             _check_vocabularies(checkpoint, draft)
         estimate += backend.estimate(draft, None, draft=True)
-    known = serving.adapters if serving else {}
+    known = serving.adapters if serving and serving.checkpoint is checkpoint else {}
     adapters = _fetch_adapters(backend, downloading, config.adapters or {}, checkpoint, known)
     estimate += footprint_of(adapters)
     check_fits(config, backend.machine(), estimate, checkpoint.context_length)

@@ -126,7 +126,9 @@ def _targets(name: str, sites: dict[str, list[Site]]) -> list[Site]:
     for parts in spellings:
         if all(len(sites.get(part, ())) == 1 for part in parts):
             return [sites[part][0] for part in parts]
-    raise ConfigError(f"it changes {name}, which the model does not have; was it trained on another base?")
+    raise ConfigError(
+        f"it changes {name}, which the model does not have. If it was not trained on another base, {MERGE_IT}"
+    )
 
 
 def _uses(name: str, site: Site, update: Update, ties: bool) -> list[Placed]:

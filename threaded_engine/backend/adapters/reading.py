@@ -33,10 +33,12 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,4})(\.\w+)")
 class Lora(Adapter):
     updates: Mapping[str, Update]  # by the module's name in the files
     from_mlx: bool  # see Format
+    folder: Path
     state: FolderState
 
     def changed(self) -> bool:
-        return self.state.changed()
+        """Like a model, one whose folder has been removed goes on serving from memory."""
+        return self.state.changed() and self.folder.exists()
 
 
 def read_adapter(source: str, checkpoint: MlxCheckpoint) -> Lora:
@@ -52,7 +54,7 @@ def read_adapter(source: str, checkpoint: MlxCheckpoint) -> Lora:
         raise ConfigError("its files changed while they were read; reload to take them")
     _warn_of_another_base(source, format.base, checkpoint.name)
     nbytes = 2 * sum(update.nbytes for update in updates.values())
-    return Lora(source, _digest(updates, format), nbytes, updates, format.from_mlx, state)
+    return Lora(source, _digest(updates, format), nbytes, updates, format.from_mlx, folder, state)
 
 
 def _updates(path: Path, format: Format) -> Iterator[tuple[str, Update]]:

@@ -67,7 +67,7 @@ def fetch(model: str, revision: str | None = None) -> MlxCheckpoint:
     for notice in checkpoint.translation.notices:
         logger.warning("%s: %s", model, notice)
     if (folder / "adapter_config.json").exists():
-        logger.warning("%s: the adapter of its adapter_config.json is not applied to its weights", model)
+        logger.warning("%s: its adapter_config.json is not applied, unless `adapters` names it", model)
     return checkpoint
 
 
@@ -144,7 +144,10 @@ def _read_config(model: str, folder: Path) -> dict[str, Any]:
     if (folder / "config.json").is_file():
         return read_json(folder / "config.json")
     if (folder / "adapter_config.json").exists():
-        raise ConfigError(f"{model} has an adapter_config.json and no config.json: it is not a whole model")
+        raise ConfigError(
+            f"{model} has an adapter_config.json and no config.json: it is not a whole model; set `model` to "
+            "its base, and name it in `adapters`"
+        )
     raise ConfigError(
         f"{model} has no config.json, so it is not a model that MLX reads; "
         "for GGUF, give the file or REPO:QUANT"
