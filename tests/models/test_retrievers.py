@@ -2,6 +2,7 @@
 
 import json
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -66,6 +67,23 @@ def test_a_vector_has_the_same_bits_in_any_company(quantization):
         np.testing.assert_array_equal(crowded[[*range(4), *range(12, 16)]], [*alone, *alone])
         tokens = TokenData(engine.tokenize(texts[0]))
         np.testing.assert_array_equal(engine.embed([tokens]), alone[:1])
+
+
+@pytest.mark.parametrize("name", ["bge", "Qwen3-Embedding", "embeddinggemma"])
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "8 bits"])
+def test_narrower_weights_as_publishers_and_mlx_store_them(name, stored, kernels, tmp_path):
+    folder, arrays = tiny_retrievers.build(tmp_path, name), {}
+    for key, array in mx.load(str(folder / "model.safetensors")).items():
+        if stored == "8 bits" and array.ndim == 2:
+            parts = [key.replace("weight", part) for part in ("weight", "scales", "biases")]
+            arrays |= zip(parts, mx.quantize(array, 32, 8), strict=True)
+            edit(folder / "config.json", quantization={"group_size": 32, "bits": 8})
+        else:
+            arrays[key] = array.astype(getattr(mx, stored, mx.float32))
+    mx.eval(arrays)
+    mx.save_safetensors(str(folder / "model.safetensors"), arrays)
+    with Engine(folder) as engine:
+        assert cosines(engine.embed(TEXTS[:3]), TINY[name][:3]).min() > 0.998
 
 
 def test_a_document_cannot_answer_for_itself(tmp_path):

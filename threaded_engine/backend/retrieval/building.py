@@ -9,6 +9,8 @@ import mlx.nn as nn
 import numpy as np
 
 from ...kernels import extension
+from ...kernels.tables import Finder
+from ..loading.building import finder
 from ..loading.checkpoints import MlxCheckpoint
 from ..loading.rotary import complete_ropes
 from .families import FAMILIES
@@ -18,12 +20,13 @@ _HEADS = ("classifier.", "cls.", "dense.", "head.", "lm_head.", "pooler.", "scor
 _OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def build_body(checkpoint: MlxCheckpoint) -> nn.Module:
+def build_body(checkpoint: MlxCheckpoint) -> tuple[nn.Module, Finder]:
     config: dict[str, Any] = {**checkpoint.config, "tie_word_embeddings": True}  # so it has no head
     family = FAMILIES[config["model_type"]]
     module, decoder = family.module(), family.library == "mlx_lm"
     model = module.Model((module.ModelArgs if decoder else module.ModelConfig).from_dict(config))
-    named = {_bare(name): array for name, array in checkpoint.weights.arrays().items()}
+    read = checkpoint.weights.arrays()
+    named = {_bare(name): array for name, array in read.items()}
     prefix = "model." if decoder else ""
     arrays = model.sanitize({prefix + name: a for name, a in named.items() if not name.startswith(_HEADS)})
     if stored := config.get("quantization"):
@@ -31,7 +34,7 @@ def build_body(checkpoint: MlxCheckpoint) -> nn.Module:
     model.load_weights(list(arrays.items()))
     if decoder:
         complete_ropes(model, checkpoint)
-    return model
+    return model, finder(checkpoint.weights, read)
 
 
 def suit_kernels(model: nn.Module, *, rounds: bool) -> None:

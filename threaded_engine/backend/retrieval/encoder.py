@@ -9,7 +9,6 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
 from ...config.settings import Footprint
@@ -22,11 +21,11 @@ from ..loading import weights
 from ..loading.checkpoints import MlxCheckpoint
 from ..loading.crew import Crew
 from .building import build_body, suit_kernels
-from .families import FAMILIES
+from .families import FAMILIES, layer_flops
 from .head import build_head, pool
 from .packed import Packed, Sight
 
-_BRIEF_FLOPS = 3e10  # up to here a pass is one slice, and a longer one's layer is one piece
+_WHOLE_LAYER_FLOPS = 1e10  # a layer that costs more is cut into pieces, which takes copies
 
 
 class MlxEncoder:
@@ -42,17 +41,15 @@ class MlxEncoder:
     def load(self, bits: int, threads: int) -> Sliced[None]:
         checkpoint, recipe, model = self._checkpoint, self._recipe, self._model
         with checkpoint.state.unchanged():
-            model.body = build_body(checkpoint)
+            model.body, find = build_body(checkpoint)
             model.head = build_head(recipe.stages, len(recipe.pooling) * checkpoint.config["hidden_size"])
             self._stack = FAMILIES[checkpoint.config["model_type"]].stack(model.body, checkpoint.translation)
-            first_layer = tree_flatten(model.body.layers[0].parameters())
-            self._layer_flops = 2 * sum(array.size for _, array in first_layer)  # per token, roughly
             if self._native and not bits:
                 # Rounding leaves a vector's direction alone, but would show in a reranker's logit.
                 suit_kernels(model.body, rounds=recipe.retriever.task == "embed")
             routing.install()
             yield
-            reading = weights.Reading(checkpoint, lambda _: None, Crew(threads), True)
+            reading = weights.Reading(checkpoint, find, Crew(threads), True)
             yield from weights.materialise(model, model.body, bits, reading, native=self._native)
         if not np.isfinite((yield from self.encode([Passage(np.arange(2, dtype=np.int32))]))).all():
             raise EngineError("its results are not finite numbers, so its weights are damaged")
@@ -71,20 +68,18 @@ class MlxEncoder:
 
     def _hidden_states(self, packed: Packed) -> tuple[mx.array, deque[mx.array]]:
         """Lazy, with the results on the way after which a slice may end."""
-        flops, layers = self._layer_flops * len(packed.token_ids), self._stack.layers
         milestones = deque[mx.array]()
         with contextlib.ExitStack() as scope:
-            if flops > _BRIEF_FLOPS:
+            if layer_flops(self._checkpoint.config) * len(packed.token_ids) > _WHOLE_LAYER_FLOPS:
                 milestones = scope.enter_context(slicing.recording())
             with self._routed({}):
                 hidden = self._stack.embed(packed)[None]
-            for layer, sight in layers:
+            for layer, sight in self._stack.layers:
                 with self._routed(self._across(packed, sight)):
                     hidden = layer(hidden)
-                if flops * len(layers) > _BRIEF_FLOPS:
-                    milestones.append(hidden)
+                milestones.append(hidden)
         with self._routed({}):
-            return self._stack.final_norm(hidden)[0].astype(mx.float32), milestones
+            return self._stack.final_norm(hidden).squeeze(0).astype(mx.float32), milestones
 
     def _across(self, packed: Packed, sight: Sight) -> dict[str, Callable[..., mx.array]]:
         def attend(stock: Any, *arguments: Any, **options: Any) -> mx.array:

@@ -124,3 +124,9 @@ def positions_of(translation: Translation) -> int:
     config = translation.text
     unused = config["pad_token_id"] + 1 if FAMILIES[config["model_type"]] is _ROBERTA else 0
     return translation.context_length - unused
+
+
+def layer_flops(config: Mapping[str, Any]) -> int:
+    """For one token, roughly."""
+    width, matrices = config["hidden_size"], 2 if FAMILIES[config["model_type"]].stack is _bert else 3
+    return 2 * width * (4 * width + matrices * config["intermediate_size"])

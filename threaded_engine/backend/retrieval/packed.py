@@ -45,7 +45,8 @@ class Packed:
         return rope(x.swapaxes(0, 2), *arguments, **options | {"offset": self._offsets}).swapaxes(0, 2)
 
     def attend(self, sight: Sight, attend: Function, *qkv: mx.array, scale: float, **_: Any) -> mx.array:
-        by_token, results, start = [each[0].swapaxes(0, 1) for each in qkv], [], 0
+        # Indexing with [0] would copy, a value at a time.
+        by_token, results, start = [each.squeeze(0).swapaxes(0, 1) for each in qkv], [], 0
         for length, equals in itertools.groupby(self.lengths):
             end = start + length * len(list(equals))
             q, k, v = (mx.unflatten(each[start:end], 0, (-1, length)).swapaxes(1, 2) for each in by_token)

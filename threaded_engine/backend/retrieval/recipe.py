@@ -12,7 +12,7 @@ from ...errors import ConfigError
 from ..loading.folder import MODULES, read_optional_json
 from ..loading.sources import WeightSource
 from ..loading.translation import Translation
-from .families import FAMILIES, is_encoder, positions_of
+from .families import FAMILIES, is_encoder, layer_flops, positions_of
 from .modules import Dense, Norm, Stage, Unit, Verdict, has_all_modules, read_modules
 
 logger = logging.getLogger("threaded_engine")
@@ -22,6 +22,7 @@ _NAMED_FOR: dict[Task, re.Pattern[str]] = {
     "rerank": re.compile("qwen3.*rerank", re.IGNORECASE),
     "embed": re.compile("qwen3.*embedding", re.IGNORECASE),
 }
+_PASS_FLOPS = 25 * 10**9  # beside this much, the Python of a pass costs little
 _JUDGES_BRIEF = "Judge whether the Document meets the requirements"
 
 
@@ -52,6 +53,8 @@ def may_lack_modules(folder: Path, config: Mapping[str, Any]) -> bool:
 def read_recipe(
     model: str, folder: Path, translation: Translation, weights: WeightSource, tokenizer: Any
 ) -> Recipe:
+    if not folder.is_dir():
+        raise ConfigError(f"{model} is an embedder or a reranker in GGUF: not supported; use its safetensors")
     config = translation.text
     shared = read_optional_json(folder / "config_sentence_transformers.json")
     own = read_optional_json(folder / "sentence_bert_config.json")
@@ -86,6 +89,7 @@ def read_recipe(
         default_prompt=default,
         pools_prompt=listed.pools_prompt,
         judges=judges,
+        least_pass_tokens=min(_PASS_FLOPS // (layer_flops(config) * config["num_hidden_layers"]), 2048),
     )
     positions = positions_of(translation)
     of_tokenizer = read_optional_json(folder / "tokenizer_config.json")
