@@ -30,6 +30,7 @@ def test_a_sample_runs_and_prints(code, capsys):
     ("name", "expected"),
     [
         ("callback_host", ["capital (stop): The capital of France is Paris.", "story (abort)"]),
+        ("document_chat", ["The ferry to the island", "nine"]),
         ("asyncio_host", ["Paris", "Tokyo"]),
         (
             "hot_reload_host",

@@ -8,6 +8,7 @@ import pytest
 
 from support import tiny_retrievers
 from support.real_models import EMBEDDER, REFERENCE, RERANKER, needs_kernels
+from support.tiny_gguf import File
 from support.tiny_retrievers import EMBEDDERS, QUERY, RERANKERS, TEXTS, TOO_LONG, write
 from threaded_engine import ConfigError, Engine, RequestError, TokenData
 
@@ -121,3 +122,8 @@ def test_the_length_is_that_of_the_sentence_transformers_files(tmp_path):
         with pytest.raises(RequestError, match=r"texts\[1\].* 8 tokens"):
             engine.embed(["abcdef", "abcdefg"])
         np.testing.assert_allclose(*engine.embed(["abcdef", "abcdefg"], truncate=True), atol=1e-6)
+
+
+def test_a_gguf_file_is_refused(tiny, tmp_path):
+    with pytest.raises(ConfigError, match="in GGUF: not supported"):
+        Engine(File(tiny("qwen3")).write(tmp_path / "Qwen3-Embedding-F32.gguf"))
