@@ -19,6 +19,16 @@ def run(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **options)
 
 
+def check_page(url):
+    """The installed server gives each committed file of the web page."""
+    web = "serve/threaded_serve/web"
+    names = run("git", "ls-tree", "-r", "--name-only", f"HEAD:{web}", cwd=ROOT).stdout.split()
+    assert "index.html" in names
+    for name in names:
+        with urllib.request.urlopen(f"{url}/" if name == "index.html" else f"{url}/web/{name}") as reply:
+            assert reply.read().decode() == run("git", "show", f"HEAD:{web}/{name}", cwd=ROOT).stdout, name
+
+
 def check(folder, requirement, *, native, environment=None):
     run(sys.executable, "-m", "venv", folder)
     log = run(
@@ -38,6 +48,7 @@ def check(folder, requirement, *, native, environment=None):
                 {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
             ).encode()
             assert b"Paris" in urllib.request.urlopen(f"{url}/v1/chat/completions", body).read()
+            check_page(url)
         finally:
             server.terminate()
     print(folder.name, "works:", " ".join(result.stderr.split()), flush=True)

@@ -25,18 +25,18 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class ScriptedServer:
-    def __init__(self, backend=None, **config):
+    def __init__(self, backend=None, *, policy=None, port=0, **config):
         self.backend, self.requests, self._loop = backend or ScriptedBackend(), [], _Loop()
         self.engine = ThreadedEngineImpl(self.backend)
         add_request = self.engine.add_request
         self.engine.add_request = lambda request: (self.requests.append(request), add_request(request))
-        listener = server.listen("127.0.0.1", 0)
+        listener = server.listen("127.0.0.1", port)
         self.port = listener.getsockname()[1]
         url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self.openai = openai.OpenAI(base_url=url + "/v1", api_key="unused", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0)
-        serving = server.serve(AsyncEngine({"model": "a", **config}), listener, Policy(), None, 0)
+        serving = server.serve(AsyncEngine({"model": "a", **config}), listener, policy or Policy(), None, 0)
         self._thread = threading.Thread(target=self._run, args=[serving], daemon=True)
         created = threading.Event()
         with mock.patch.object(ThreadedEngine, "create", lambda: created.set() or self.engine):
@@ -59,7 +59,8 @@ class ScriptedServer:
         return self
 
     def __exit__(self, *exception):
-        self.backend.gate.set()
+        if isinstance(self.backend, ScriptedBackend):
+            self.backend.gate.set()
         with contextlib.suppress(RuntimeError):  # it has stopped already
             self._loop.call_soon_threadsafe(self._loop.on_signal)
         self._thread.join(60)

@@ -32,6 +32,7 @@ class MetricsReader:
                 "model": each.in_force.fetched.config.model if each.in_force else None,
                 "task": each.task,
                 "loading": dataclasses.asdict(loads[entry]) if entry in loads else None,
+                "vision": each.in_force.fetched.checkpoint.vision if each.in_force else None,
                 "kernels": kernels,
                 "speculative_mode": each.in_force.settings.speculative_mode if each.in_force else None,
                 **gauges,

@@ -20,6 +20,8 @@ class Admin:
     def routes(self) -> list[Route]:
         return [
             Route("/admin/config", self._config, methods=["GET", "PUT"]),
+            Route("/admin/config/check", _check_config, methods=["POST"]),
+            Route("/admin/config/schema", _config_schema),
             Route("/admin/unload", self._unload, methods=["POST"]),
             Route("/admin/reset", self._reset, methods=["POST"]),
             Route("/admin/metrics", self._metrics),
@@ -30,7 +32,7 @@ class Admin:
         if complete not in ("true", "false", "1", "0"):
             raise ApiError(400, "complete must be true or false", param="complete")
         if request.method == "PUT":
-            await self._engine.reload(await asyncio.to_thread(EngineConfig.from_json, await request.body()))
+            await self._engine.reload(await _sent_config(request))
         read = (
             self._engine.get_complete_engine_config
             if complete in ("true", "1")
@@ -51,3 +53,15 @@ class Admin:
 
     async def _metrics(self, request: Request) -> Response:
         return json_response(await self._intake.metrics())
+
+
+async def _sent_config(request: Request) -> EngineConfig:
+    return await asyncio.to_thread(EngineConfig.from_json, await request.body())
+
+
+async def _check_config(request: Request) -> Response:
+    return json_response(orjson.Fragment((await _sent_config(request)).asjson()))
+
+
+async def _config_schema(request: Request) -> Response:
+    return json_response(EngineConfig.json_schema())

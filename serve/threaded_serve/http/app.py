@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from threaded_engine import AsyncEngine, EngineError
 
+from . import page
 from .admin import Admin
 from .answering import Answer
 from .bodies import ByteLimits
@@ -61,6 +62,7 @@ class Service:
             Route("/health", self._health),
             Route("/metrics", self._prometheus),
             *Admin(self._engine, self.intake).routes(),
+            *page.routes(),
         ]
         middleware = [
             Middleware(CountReplies, self._monitor, frozenset(route.path for route in routes)),

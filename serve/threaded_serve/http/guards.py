@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from . import page
 from .errors import ApiError
 
 
@@ -64,7 +65,7 @@ class KeyGuard(BrowserGuard):
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         matches = [hmac.compare_digest(text.encode("latin-1"), key.encode()) for text in offered]
-        if path == "/health" or any(matches):
+        if path == "/health" or path in page.FILES or any(matches):
             return None
         return ApiError(
             401,

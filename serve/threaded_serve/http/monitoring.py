@@ -51,7 +51,7 @@ def _families(prefix: str, sources: list[tuple[dict[str, str], dict[str, Any]]])
         for key, value in metrics.items():
             if key in _GAUGES:
                 add(key, "gauge", "", labels, value)
-            elif isinstance(value, int):
+            elif isinstance(value, int) and not isinstance(value, bool):
                 add(key, "counter", "_total", labels, value)
             elif key in _LATENCIES:
                 name = f"{key}_seconds"

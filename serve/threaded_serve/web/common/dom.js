@@ -1,0 +1,64 @@
+// Builds elements. A string among the children becomes a text node, and never markup.
+
+export const byId = (id) => document.getElementById(id);
+
+/** An attribute that is a function listens to the event of that name. False and null are left out. */
+export const element = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
+
+export const shape = (tag, attributes, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export function fill(parent, ...children) {
+  parent.replaceChildren(fragment(children));
+}
+
+/** Leaves the parent alone if it would look the same, which keeps a selection and spares a screen reader. */
+export function refill(parent, ...children) {
+  const next = build(parent.cloneNode(), {}, children);
+  if (!next.isEqualNode(parent)) fill(parent, [...next.childNodes]);
+}
+
+/** Shows the text in the element, or hides the element if there is none. */
+export function tell(parent, text) {
+  parent.hidden = !text;
+  refill(parent, text);
+}
+
+/**
+ * Gives a function that asks for `draw` at the next frame, since tokens can come faster than frames.
+ * The scrolled area follows what is drawn, from when the reader reaches its end until they scroll up.
+ */
+export function drawerFor(area, draw) {
+  let frame = null;
+  let following = true;
+  let top = 0;
+  const atEnd = () => area.scrollHeight - area.scrollTop - area.clientHeight < 4;
+  area.addEventListener("scroll", () => {
+    following = atEnd() || (following && area.scrollTop >= top);
+    top = area.scrollTop;
+  });
+  function drawNow() {
+    const height = area.scrollHeight;
+    frame = null;
+    draw();
+    if (!following || area.scrollHeight === height) return;
+    area.scrollTop = area.scrollHeight;
+    top = area.scrollTop;
+  }
+  return () => (frame ??= requestAnimationFrame(drawNow));
+}
+
+function build(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (typeof value === "function") node.addEventListener(name, value);
+    else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
+  }
+  node.append(fragment(children));
+  return node;
+}
+
+function fragment(children) {
+  const nodes = new DocumentFragment();
+  for (const child of children.flat(Infinity)) if (child) nodes.append(child);
+  return nodes;
+}

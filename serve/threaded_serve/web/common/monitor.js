@@ -1,0 +1,58 @@
+// Polls the server's metrics while the page is visible.
+
+import { readPrometheus } from "./prometheus.js";
+import { callForJson, callForText } from "./server.js";
+
+const INTERVAL_MS = 1000;
+const PATIENCE_MS = 10_000;
+
+export class Monitor {
+  /** "connecting", "up", "locked" (it wants a key) or "gone". */
+  link = "connecting";
+  /** The latest that the server gave. */
+  metrics = { models: {} };
+  /** Whether the server keeps /admin closed. */
+  adminClosed = false;
+  #listeners = [];
+  #timer;
+  #polling;
+
+  constructor() {
+    document.addEventListener("visibilitychange", () => this.poll());
+  }
+
+  /** The listener is called after every poll. */
+  follow(listener) {
+    this.#listeners.push(listener);
+  }
+
+  /** Polls now, and from then on. */
+  async poll() {
+    clearTimeout(this.#timer);
+    this.#polling?.abort();
+    if (document.hidden) return;
+    const { signal } = (this.#polling = new AbortController());
+    try {
+      this.metrics = await this.#read({ signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]) });
+      this.link = "up";
+    } catch (error) {
+      if (signal.aborted) return;
+      this.link = error.status === 401 ? "locked" : "gone";
+      this.adminClosed = false; // it may come back with other flags
+    }
+    if (signal.aborted) return;
+    if (this.link !== "locked") this.#timer = setTimeout(() => this.poll(), INTERVAL_MS);
+    for (const listener of this.#listeners) listener();
+  }
+
+  async #read(options) {
+    if (this.adminClosed) return readPrometheus(await callForText("metrics", options));
+    try {
+      return await callForJson("admin/metrics", options);
+    } catch (error) {
+      if (error.status !== 403) throw error;
+      this.adminClosed = true;
+      return this.#read(options);
+    }
+  }
+}
