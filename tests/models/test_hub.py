@@ -72,6 +72,16 @@ def test_revision_pins_a_model_reloads_hot_and_needs_no_network_again(hub):
     assert hub.asked == asked
 
 
+def test_a_download_has_one_total_and_a_cached_model_no_download(hub):
+    first, again = [], []
+    for reports in (first, again):
+        Engine(model="org/model", on_progress=reports.append).close()
+    size = sum(len(hub.commits[NEW][name]) for name in hub.downloaded)
+    done, totals = zip(*[(each.done, each.total) for each in first if each.stage == "download"], strict=True)
+    assert (set(totals), list(done), done[-1]) == ({size}, sorted(done), size)
+    assert (first[-1].stage, {each.stage for each in again}) == ("load", {"load"})
+
+
 def test_a_folder_has_no_revision(tiny):
     with pytest.raises(ConfigError, match=r"revision .* is a folder"):
         Engine(tiny(), revision="main")

@@ -1,6 +1,7 @@
 """From a model's name to its files on this machine."""
 
 import contextlib
+import contextvars
 import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -112,16 +113,16 @@ def _download_gguf(repo: str, wanted: str, revision: str | None) -> Path:
 
 
 def _download(model: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
-    folder = _fetch_files(model, revision, ["config.json", INDEX, MODULES])
+    # These few bytes decide the total, so they are fetched outside the context that reports progress.
+    folder = contextvars.Context().run(_fetch_files, model, revision, ["config.json", INDEX, MODULES])
     if not (folder / "config.json").exists():
         _point_to_gguf(model, revision)
     vet(folder)
     commit = folder.name  # the branch may move on meanwhile
-    _fetch_files(model, commit, _DESCRIPTIONS)
     listed = [glob.escape(name) for name in set(read_index(folder).values())]
     # The weights come last, so a copy that has them all is complete.
     for patterns in filter(None, (listed, ["model*.safetensors"], ["*.safetensors"])):
-        _fetch_files(model, commit, patterns)
+        _fetch_files(model, commit, _DESCRIPTIONS, patterns)
         if weight_files(folder):
             return folder
     _point_to_gguf(model, commit)
@@ -142,11 +143,11 @@ def _look_up(repo: str, revision: str | None) -> tuple[list[str], str | None]:
     return [file.rfilename for file in about.siblings or []], (about.gguf or {}).get("architecture")
 
 
-def _fetch_files(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch_files(model: str, revision: str | None, *rounds: list[str]) -> Path:
     from .transfer import snapshot
 
     with _in_words(model, revision):
-        return snapshot(model, revision, patterns, _UNWANTED)
+        return snapshot(model, revision, rounds, _UNWANTED)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ past. So the files are fetched on daemon threads, and it is left only the cache'
 import queue
 import threading
 import time
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,24 @@ _REPORT_SECONDS = 0.1
 _STOP_SECONDS = 0.4  # for the threads to notice, and to remove their partial files
 
 
-def snapshot(repo: str, revision: str | None, allow: list[str], ignore: list[str]) -> Path:
-    """The result and the errors of `snapshot_download`."""
+def snapshot(repo: str, revision: str | None, rounds: Sequence[list[str]], ignore: list[str]) -> Path:
+    """The result and the errors of `snapshot_download`, for each round of patterns in turn. Their
+    progress has one total."""
     try:
         commit = hub.repo_info(repo, revision=revision).sha
         entries = hub.list_repo_tree(repo, recursive=True, revision=commit)
-        files = [entry for entry in entries if isinstance(entry, hub.RepoFile)]
+        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
     except Exception:  # noqa: BLE001 - met again below, where it is put into words
-        commit, files = None, []
-    wanted = filter_repo_objects(files, allow_patterns=allow, ignore_patterns=ignore, key=lambda f: f.path)
-    _Transfer(repo, commit, {file.path: file.size for file in wanted}).run()
-    folder = hub.snapshot_download(
-        repo, revision=revision, allow_patterns=allow, ignore_patterns=ignore, tqdm_class=_NoBar
-    )
+        commit, sizes = None, {}
+    wanted = [
+        list(filter_repo_objects(sizes, allow_patterns=each, ignore_patterns=ignore)) for each in rounds
+    ]
+    transfer = _Transfer(repo, commit, {name: sizes[name] for names in wanted for name in names})
+    for allow, names in zip(rounds, wanted, strict=True):
+        transfer.run(names)
+        folder = hub.snapshot_download(
+            repo, revision=revision, allow_patterns=allow, ignore_patterns=ignore, tqdm_class=_NoBar
+        )
     return Path(str(folder))
 
 
@@ -49,15 +55,14 @@ class _Stopped(Exception):
 class _Transfer:
     def __init__(self, repo: str, commit: str | None, sizes: dict[str, int]) -> None:
         self._repo, self._commit, self._sizes = repo, commit, sizes
-        self._names = iter(sizes)  # shared by the threads
         self._done = dict.fromkeys(sizes, 0)
         self._endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._stopped = False
 
-    def run(self) -> None:
-        progress, running = download_progress.get(), min(_THREADS, len(self._sizes))
+    def run(self, names: Collection[str]) -> None:
+        progress, running, shared = download_progress.get(), min(_THREADS, len(names)), iter(names)
         threads = [
-            threading.Thread(target=self._work, name="threaded-engine-download", daemon=True)
+            threading.Thread(target=self._work, args=[shared], name="threaded-engine-download", daemon=True)
             for _ in range(running)
         ]
         try:
@@ -83,9 +88,9 @@ class _Transfer:
             abort_xet_session()  # type: ignore[no-untyped-call]  # Xet pays no heed to a bar that raises
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _work(self) -> None:
+    def _work(self, names: Iterator[str]) -> None:
         try:
-            for name in self._names:
+            for name in names:
                 if not self._stopped:
                     hub.hf_hub_download(self._repo, name, revision=self._commit, tqdm_class=self._bar(name))
                     self._done[name] = self._sizes[name]
