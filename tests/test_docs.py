@@ -58,5 +58,6 @@ def test_every_export_and_every_key_is_in_the_manual():
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            text = (page.parent / target).read_text(errors="replace")  # it may be a picture
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -156,3 +156,17 @@ def test_text_stays_text(served, visit):
     links = user.reply.locator("a").evaluate_all("(links) => links.map((link) => link.href)")
     assert links and all(link.startswith(user.origin) and "admin" not in link for link in links)
     assert not [url for url in user.urls if "lure" in url]
+
+
+def test_a_long_reply_is_followed_until_the_reader_scrolls_up_and_a_reload_keeps_it(served, visit):
+    served.backend.say("a\n\n" * 30 + "middle\n\n" + "b\n\n" * 10 + "late" + "." * 500)
+    served.backend.gate.allow(99)
+    user = visit(served)
+    user.send("Go")
+    expect(user.page.get_by_text("middle")).to_be_in_viewport()
+    user.page.locator("#scroller").evaluate("(area) => area.scrollTo(0, 0)")
+    served.backend.gate.allow(40)
+    expect(user.reply).to_contain_text("late")
+    expect(user.page.locator(".question")).to_be_in_viewport()
+    user.page.reload()
+    expect(user.reply).to_contain_text("late")

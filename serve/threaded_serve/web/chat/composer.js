@@ -24,7 +24,13 @@ export class Composer {
     this.#box.addEventListener("input", () => this.#edited());
     this.#box.addEventListener("keydown", (event) => {
       // A phone's keyboard has no other way to begin a line.
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+      if (
+        event.key !== "Enter" ||
+        event.shiftKey ||
+        event.isComposing ||
+        matchMedia("(pointer: coarse)").matches
+      )
+        return;
       event.preventDefault();
       this.#submit(send);
     });
@@ -98,7 +104,9 @@ export class Composer {
   #setImages(images) {
     this.#images = images;
     const thumbnail = (src, index) => {
-      const remove = iconButton("close", "Remove the image", () => this.#setImages(images.toSpliced(index, 1)));
+      const remove = iconButton("close", "Remove the image", () =>
+        this.#setImages(images.toSpliced(index, 1)),
+      );
       return element("div", {}, element("img", { src, alt: "An image to send" }), remove);
     };
     fill(byId("attachments"), images.map(thumbnail));

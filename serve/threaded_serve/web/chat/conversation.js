@@ -80,7 +80,10 @@ export class Conversation {
   }
 
   async #save() {
-    this.unsaved = await this.#store.set(this.turns).then(() => false, () => true);
+    this.unsaved = await this.#store.set(this.turns).then(
+      () => false,
+      () => true,
+    );
     this.#onChange();
   }
 }

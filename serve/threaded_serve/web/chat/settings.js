@@ -27,7 +27,10 @@ export class Settings {
       return null;
     }
     const { system = "", ...numbers } = this.#typed();
-    return { system, ...Object.fromEntries(Object.entries(numbers).map(([name, text]) => [name, Number(text)])) };
+    return {
+      system,
+      ...Object.fromEntries(Object.entries(numbers).map(([name, text]) => [name, Number(text)])),
+    };
   }
 
   #typed() {

@@ -16,7 +16,11 @@ export class Question {
     this.node = element(
       "article",
       { class: "question", "aria-label": "You" },
-      element("div", { class: "images" }, images.map((src) => element("img", { src, alt: "An attached image" }))),
+      element(
+        "div",
+        { class: "images" },
+        images.map((src) => element("img", { src, alt: "An attached image" })),
+      ),
       element("div", { class: "row" }, this.#edit, text && element("p", { dir: "auto" }, text)),
     );
   }
@@ -42,7 +46,13 @@ export class Reply {
   constructor(turn, { regenerate }) {
     this.#turn = turn;
     this.#regenerate = iconButton("redo", "Regenerate", regenerate);
-    this.#footer = element("footer", {}, copyButton("Copy the answer", () => turn.text), this.#regenerate, this.#figures);
+    this.#footer = element(
+      "footer",
+      {},
+      copyButton("Copy the answer", () => turn.text),
+      this.#regenerate,
+      this.#figures,
+    );
     const parts = [this.#fold, this.#waiting, this.#answer.node, this.#error, this.#footer];
     this.node = element("article", { class: "reply", "aria-label": "The model" }, parts);
   }
@@ -65,14 +75,18 @@ export class Reply {
     this.#thinking.show(thinking);
     this.#answer.show(text);
     tell(this.#error, error);
-    refill(this.#figures, figuresOf(this.#turn).map((figure) => figure && element("span", {}, figure)));
+    refill(
+      this.#figures,
+      figuresOf(this.#turn).map((figure) => figure && element("span", {}, figure)),
+    );
   }
 }
 
 function figuresOf({ model, finish, error, usage, waited, wrote }) {
   if (!usage) return [!error && "Stopped", model];
   const tokens = usage.completion_tokens;
-  const pace = wrote > SHORTEST_TIMED_SECONDS && tokens > 1 ? (tokens - 1) / wrote : tokens / (waited + wrote);
+  const pace =
+    wrote > SHORTEST_TIMED_SECONDS && tokens > 1 ? (tokens - 1) / wrote : tokens / (waited + wrote);
   return [
     finish === "length" && "Cut off at the token limit",
     `${number(pace)} tokens/s`,

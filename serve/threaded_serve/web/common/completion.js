@@ -6,7 +6,10 @@ const BROKEN = "The connection broke before the answer was complete.";
 
 /** Yields { model, text, thinking, finish, usage } for each chunk. Ends quietly if `signal` aborts. */
 export async function* complete(request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } }, wellFormed);
+  const body = JSON.stringify(
+    { ...request, stream: true, stream_options: { include_usage: true } },
+    wellFormed,
+  );
   try {
     for await (const line of lines(await call("v1/chat/completions", { method: "POST", body, signal }))) {
       if (line === "data: [DONE]") return;

@@ -3,7 +3,8 @@
 export const byId = (id) => document.getElementById(id);
 
 /** An attribute that is a function listens to the event of that name. False and null are left out. */
-export const element = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
+export const element = (tag, attributes, ...children) =>
+  build(document.createElement(tag), attributes, children);
 
 export const shape = (tag, attributes, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
@@ -49,11 +50,11 @@ export function drawerFor(area, draw) {
 }
 
 function build(node, attributes, children) {
+  node.append(fragment(children)); // first: under dir="auto", each new child makes Chromium read them all
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (typeof value === "function") node.addEventListener(name, value);
     else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
   }
-  node.append(fragment(children));
   return node;
 }
 

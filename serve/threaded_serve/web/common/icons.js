@@ -18,7 +18,11 @@ const PATHS = {
 };
 
 export const icon = (name) =>
-  shape("svg", { class: `icon icon-${name}`, viewBox: "0 0 20 20", "aria-hidden": "true" }, shape("path", { d: PATHS[name] }));
+  shape(
+    "svg",
+    { class: `icon icon-${name}`, viewBox: "0 0 20 20", "aria-hidden": "true" },
+    shape("path", { d: PATHS[name] }),
+  );
 
 export const iconButton = (name, label, click) =>
   element("button", { type: "button", class: "plain", "aria-label": label, title: label, click }, icon(name));

@@ -15,6 +15,6 @@ export function progressOf({ model, stage, done, total }) {
     { class: "load" },
     element("span", {}, doing),
     total > 0 && element("span", { class: "amount" }, `${bytes(done)} of ${bytes(total)}`),
-    element("progress", { "aria-label": doing, max: total || null, value: total ? done : null }),
+    element("progress", { "aria-label": doing, max: total || null, value: done || null }),
   );
 }

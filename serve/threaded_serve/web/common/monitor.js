@@ -33,7 +33,9 @@ export class Monitor {
     if (document.hidden) return;
     const { signal } = (this.#polling = new AbortController());
     try {
-      this.metrics = await this.#read({ signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]) });
+      this.metrics = await this.#read({
+        signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
+      });
       this.link = "up";
     } catch (error) {
       if (signal.aborted) return;

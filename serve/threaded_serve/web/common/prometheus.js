@@ -8,7 +8,9 @@ const STATE = /^threaded_engine_state\{state="(\w+)"\} 1/m;
 export function readPrometheus(text) {
   const models = new Map();
   for (const [, key, labelText, value] of text.matchAll(SAMPLE)) {
-    const labels = Object.fromEntries([...labelText.matchAll(LABEL)].map(([, name, said]) => [name, unescaped(said)]));
+    const labels = Object.fromEntries(
+      [...labelText.matchAll(LABEL)].map(([, name, said]) => [name, unescaped(said)]),
+    );
     if (!models.has(labels.model)) models.set(labels.model, {});
     const own = models.get(labels.model);
     if (labels.state) own.state = Number(value) ? labels.state : own.state;

@@ -29,7 +29,10 @@ export async function call(path, options = {}) {
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(unanswered);
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error is no JSON
-  throw new ServerError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  throw new ServerError(
+    body?.error?.message ?? `The server answered with status ${response.status}.`,
+    response.status,
+  );
 }
 
 export const callForText = async (path, options) => (await call(path, options)).text().catch(unanswered);

@@ -8,7 +8,9 @@ export function kept(area, name) {
   return {
     get: () => unlessRefused(() => JSON.parse(window[area].getItem(key))),
     set: (value) =>
-      unlessRefused(() => (value === null ? window[area].removeItem(key) : window[area].setItem(key, JSON.stringify(value)))),
+      unlessRefused(() =>
+        value === null ? window[area].removeItem(key) : window[area].setItem(key, JSON.stringify(value)),
+      ),
   };
 }
 

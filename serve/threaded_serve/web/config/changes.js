@@ -16,7 +16,9 @@ export function flatten(config, prefix = "") {
 export function changesBetween(before, after) {
   const [old, next] = [flatten(before), flatten(after)];
   const paths = [...new Set([...next.keys(), ...old.keys()])];
-  return paths.map((path) => ({ path, from: old.get(path), to: next.get(path) })).filter(({ from, to }) => from !== to);
+  return paths
+    .map((path) => ({ path, from: old.get(path), to: next.get(path) }))
+    .filter(({ from, to }) => from !== to);
 }
 
 export function changeList(changes) {

@@ -43,7 +43,9 @@ export class Draft {
   /** Asks the server what is in force. */
   async refresh() {
     const applies = this.#applies;
-    const inForce = await callForText("admin/config").catch(({ status }) => (status === 503 ? null : this.inForce));
+    const inForce = await callForText("admin/config").catch(({ status }) =>
+      status === 503 ? null : this.inForce,
+    );
     if (this.applying || applies !== this.#applies || inForce === this.inForce) return;
     this.inForce = inForce;
     this.previous = null;
@@ -77,7 +79,10 @@ export class Draft {
     this.#onChange();
     try {
       const inForce = await callForText("admin/config", { method: "PUT", body: text });
-      verdict = { changes: this.#changesTo(JSON.parse(inForce)), seconds: (performance.now() - start) / 1000 };
+      verdict = {
+        changes: this.#changesTo(JSON.parse(inForce)),
+        seconds: (performance.now() - start) / 1000,
+      };
       if (verdict.changes.length && this.inForce) {
         this.previous = this.inForce === this.#base.inForce ? this.#base.text : this.inForce;
       }
@@ -120,7 +125,10 @@ export class Draft {
 
   #judge(verdict) {
     this.verdict = verdict;
-    this.#editor.mark({ problem: verdict.problem, changed: this.edited ? verdict.changes?.map(({ path }) => path) : [] });
+    this.#editor.mark({
+      problem: verdict.problem,
+      changed: this.edited ? verdict.changes?.map(({ path }) => path) : [],
+    });
     this.#onChange();
   }
 }

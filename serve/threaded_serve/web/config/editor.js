@@ -50,7 +50,8 @@ export class Editor {
     this.#colour();
     this.#area.ariaInvalid = Boolean(problem);
     const rows = this.#lines.children;
-    for (const { path, key } of keysOf(this.text)) rows[key.line - 1].classList.toggle("changed", changed.includes(path));
+    for (const { path, key } of keysOf(this.text))
+      rows[key.line - 1].classList.toggle("changed", changed.includes(path));
     const row = rows[problem?.line - 1];
     row?.classList.add("wrong");
     row?.append(element("span", { class: "remark" }, problem.message));

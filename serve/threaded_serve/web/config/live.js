@@ -53,7 +53,10 @@ export class LiveStream {
     let latest = null;
     this.#requests.push(request);
     this.#drawSoon();
-    for await (const chunk of complete({ messages: [{ role: "user", content }], max_tokens: MAX_TOKENS }, signal)) {
+    for await (const chunk of complete(
+      { messages: [{ role: "user", content }], max_tokens: MAX_TOKENS },
+      signal,
+    )) {
       const now = performance.now() / 1000;
       this.#longestPause = Math.max(this.#longestPause, now - (latest ?? now));
       latest = now;

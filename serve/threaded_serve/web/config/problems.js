@@ -6,7 +6,9 @@ import { keysOf } from "./syntax.js";
 export function locate(complaint, source) {
   const keys = keysOf(source);
   const [, stated, message = complaint] = /^line (\d+)(?:, column \d+)?: (.*)/s.exec(complaint) ?? [];
-  const line = stated ? Math.min(Number(stated), source.split("\n").length) : culprit(message, keys)?.key.line;
+  const line = stated
+    ? Math.min(Number(stated), source.split("\n").length)
+    : culprit(message, keys)?.key.line;
   return { message, line, fix: fixFor(message, keys) };
 }
 
@@ -14,8 +16,13 @@ export function locate(complaint, source) {
 function culprit(message, keys) {
   const entry = keys.find(({ path }) => message.startsWith(`${path}: `));
   const scope = entry ? `${entry.path}.` : "";
-  const words = message.slice(scope.length).split(/[\s,;'"()]+/).map((word) => word.replace(/[.:]$/, ""));
-  const own = keys.filter(({ path }) => path.startsWith(scope) && !path.slice(scope.length).startsWith("models."));
+  const words = message
+    .slice(scope.length)
+    .split(/[\s,;'"()]+/)
+    .map((word) => word.replace(/[.:]$/, ""));
+  const own = keys.filter(
+    ({ path }) => path.startsWith(scope) && !path.slice(scope.length).startsWith("models."),
+  );
   const named = (word) =>
     own.find(({ path, value }) => value.text === `"${word}"` || (word !== "model" && path === scope + word));
   return words.map(named).find(Boolean) ?? entry ?? own.find(({ path }) => path === "model");

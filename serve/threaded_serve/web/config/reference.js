@@ -24,7 +24,9 @@ export class Reference {
 
   #draw() {
     const words = this.#search.value.toLowerCase().split(/\s+/);
-    const found = this.#keys.filter(({ path, about }) => words.every((word) => `${path} ${about}`.toLowerCase().includes(word)));
+    const found = this.#keys.filter(({ path, about }) =>
+      words.every((word) => `${path} ${about}`.toLowerCase().includes(word)),
+    );
     const row = (key) =>
       element(
         "button",
@@ -33,7 +35,10 @@ export class Reference {
         element("code", {}, shortened(key.value ?? "", 40)),
         element("span", {}, key.about),
       );
-    fill(byId("keys"), found.length ? found.map(row) : element("p", { class: "invitation" }, "No key matches."));
+    fill(
+      byId("keys"),
+      found.length ? found.map(row) : element("p", { class: "invitation" }, "No key matches."),
+    );
   }
 
   #choose({ path, value, example }) {
@@ -44,11 +49,20 @@ export class Reference {
 }
 
 function describe(properties, prefix = "") {
-  return Object.entries(properties).flatMap(([name, { description, anyOf: [rule] }]) => {
-    if (name === "$schema" || description.startsWith("MLC-LLM's")) return []; // accepted, but they do nothing
-    if (rule.properties) return describe(rule.properties, `${name}.`);
-    const about = rule.enum ? `${description} One of ${rule.enum.join(", ")}.` : description;
-    const example = rule.enum?.[0] ?? { boolean: true, object: {}, array: [], string: "" }[rule.type] ?? null;
-    return { path: prefix + name, about, example };
-  });
+  return Object.entries(properties).flatMap(
+    ([
+      name,
+      {
+        description,
+        anyOf: [rule],
+      },
+    ]) => {
+      if (name === "$schema" || description.startsWith("MLC-LLM's")) return []; // accepted, but they do nothing
+      if (rule.properties) return describe(rule.properties, `${name}.`);
+      const about = rule.enum ? `${description} One of ${rule.enum.join(", ")}.` : description;
+      const example =
+        rule.enum?.[0] ?? { boolean: true, object: {}, array: [], string: "" }[rule.type] ?? null;
+      return { path: prefix + name, about, example };
+    },
+  );
 }

@@ -1,16 +1,20 @@
 // Reads a config's text loosely, to colour it and to find its keys. Only the server judges it.
 
-const TOKEN = /(?<comment>\/\/.*|\/\*[^]*?(?:\*\/|$))|(?<string>"(?:[^"\\\n]|\\.)*"?)(?=(?<colon>\s*:)?)|(?<word>[\w.+-]+)|\s+|[^]/g;
+const TOKEN =
+  /(?<comment>\/\/.*|\/\*[^]*?(?:\*\/|$))|(?<string>"(?:[^"\\\n]|\\.)*"?)(?=(?<colon>\s*:)?)|(?<word>[\w.+-]+)|\s+|[^]/g;
 
 /** Each is { kind, text, start, line }. The kinds are comment, key, string, word and plain. */
 export function tokenize(source) {
   let line = 1;
-  return Array.from(source.matchAll(TOKEN), ({ 0: text, index: start, groups: { comment, string, colon, word } }) => {
-    const kind = comment ? "comment" : colon ? "key" : string ? "string" : word ? "word" : "plain";
-    const token = { kind, text, start, line };
-    line += text.split("\n").length - 1;
-    return token;
-  });
+  return Array.from(
+    source.matchAll(TOKEN),
+    ({ 0: text, index: start, groups: { comment, string, colon, word } }) => {
+      const kind = comment ? "comment" : colon ? "key" : string ? "string" : word ? "word" : "plain";
+      const token = { kind, text, start, line };
+      line += text.split("\n").length - 1;
+      return token;
+    },
+  );
 }
 
 /** Each key as { path, key, value }: its dotted path, its token, and the first token of its value. */
@@ -51,7 +55,12 @@ export function insertion(source, path, value) {
   const comma = last.text === "{" || last.text === "," ? "" : ",";
   const comments = source.slice(start, tokens[closer].start).trimEnd();
   const indent = parent ? "  " : "";
-  return { start, end: tokens[closer].start, text: `${comma}${comments}\n${indent}  "${name}": ${value}\n${indent}` };
+  return {
+    start,
+    end: tokens[closer].start,
+    text: `${comma}${comments}\n${indent}  "${name}": ${value}\n${indent}`,
+  };
 }
 
-const meaningfulTokens = (source) => tokenize(source).filter(({ kind, text }) => kind !== "comment" && text.trim());
+const meaningfulTokens = (source) =>
+  tokenize(source).filter(({ kind, text }) => kind !== "comment" && text.trim());

@@ -17,18 +17,22 @@ export function startConfig(monitor) {
   const draft = new Draft(editor, draw);
   const reference = new Reference(editor);
   const live = new LiveStream();
-  let described; // the state of the server that the reference shows
+  let described = {}; // the state and the config that the reference shows
 
   async function refresh() {
     draw();
     if (view.hidden || monitor.link !== "up" || monitor.adminClosed) return;
-    await draft.refresh();
-    const state = `${monitor.metrics.state} ${draft.inForce}`;
-    if (state === described) return;
-    const asked = ["admin/config/schema", "admin/config?complete=true"].map((path) => callForJson(path).catch(() => null));
+    const { state } = monitor.metrics;
+    // In the other states there may be no config, and each refusal is a line in the server's log.
+    if (state === "ready" || state === "sleeping" || state !== described.state) await draft.refresh();
+    const { inForce } = draft;
+    if (state === described.state && inForce === described.inForce) return;
+    const asked = ["admin/config/schema", "admin/config?complete=true"].map((path) =>
+      callForJson(path).catch(() => null),
+    );
     const [schema, complete] = await Promise.all(asked);
     if (!schema) return;
-    described = state;
+    described = { state, inForce };
     reference.show(schema, complete);
   }
 
@@ -59,8 +63,11 @@ export function startConfig(monitor) {
       ];
     }
     if (seconds !== undefined) return ["good", say(`Applied in ${duration(seconds)}.`), changeList(changes)];
-    if (changes?.length) return ["", say(`${counted(changes.length, "change")} to apply`), changeList(changes)];
-    const hint = changes ? "It means the same as the config in force." : "It is checked as you type. Comments are allowed.";
+    if (changes?.length)
+      return ["", say(`${counted(changes.length, "change")} to apply`), changeList(changes)];
+    const hint = changes
+      ? "It means the same as the config in force."
+      : "It is checked as you type. Comments are allowed.";
     return ["", element("p", { class: "faint" }, hint)];
   }
 

@@ -14,7 +14,8 @@ export class History {
     if (elapsed < STEP_SECONDS) return;
     const sum = (value) => Object.entries(models).reduce((total, [name, own]) => total + value(own, name), 0);
     // A model may be new, and a reset puts its counters back to zero.
-    const growth = (count) => sum((own, name) => Math.max(0, count(own) - count(this.#models[name] ?? own)) || 0);
+    const growth = (count) =>
+      sum((own, name) => Math.max(0, count(own) - count(this.#models[name] ?? own)) || 0);
     const rate = (count) => (elapsed > GAP_SECONDS ? null : growth(count) / elapsed);
     const sample = {
       time,

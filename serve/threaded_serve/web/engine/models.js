@@ -13,14 +13,20 @@ export function modelCard([name, own]) {
     own.kernels && `${own.kernels} kernels`,
     speculation && `${speculation} drafts`,
   ];
-  const figure = ([label, value]) => element("div", {}, element("dt", {}, label), element("dd", {}, value || "–"));
+  const figure = ([label, value]) =>
+    element("div", {}, element("dt", {}, label), element("dd", {}, value || "–"));
   return element(
     "article",
     { class: "card model", "aria-label": name },
     element(
       "header",
       {},
-      element("div", {}, element("h2", {}, name), element("p", { class: "faint" }, about.filter(Boolean).join(" · "))),
+      element(
+        "div",
+        {},
+        element("h2", {}, name),
+        element("p", { class: "faint" }, about.filter(Boolean).join(" · ")),
+      ),
       element("span", { class: "state", "data-state": own.state }, own.state),
     ),
     own.loading && progressOf(own.loading),

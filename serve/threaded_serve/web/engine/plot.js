@@ -12,7 +12,11 @@ export class Plot {
   #pointedAge = null; // in seconds
   #readings = element("dl", { class: "readings" });
   #scale = element("div", { class: "scale", "aria-hidden": "true" });
-  #svg = shape("svg", { viewBox: `0 0 ${WINDOW_SECONDS} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" });
+  #svg = shape("svg", {
+    viewBox: `0 0 ${WINDOW_SECONDS} ${HEIGHT}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  });
 
   /** `series` maps a sample's key to its label. The scale is `least` times a power of two. */
   constructor({ title, ...options }) {
@@ -48,18 +52,29 @@ export class Plot {
     const keys = Object.keys(series);
     const most = Math.max(least, ...this.#samples.flatMap((sample) => keys.map((key) => sample[key])));
     const top = least * 2 ** Math.ceil(Math.log2(most / least));
-    refill(this.#scale, [top, top / 2, 0].map((value) => element("span", {}, value ? format(value) : "0")));
+    refill(
+      this.#scale,
+      [top, top / 2, 0].map((value) => element("span", {}, value ? format(value) : "0")),
+    );
 
     const chosen = this.#nearest(this.#now - (this.#pointedAge ?? 0));
     const reading = (key, index) => {
       const value = chosen?.[key] == null ? "–" : format(chosen[key]);
-      return element("div", { class: `series-${index}` }, element("dt", {}, series[key]), element("dd", {}, value));
+      return element(
+        "div",
+        { class: `series-${index}` },
+        element("dt", {}, series[key]),
+        element("dd", {}, value),
+      );
     };
     refill(this.#readings, keys.map(reading));
 
     const grid = [0, HEIGHT / 2, HEIGHT].map((y) => `M0 ${y}H${WINDOW_SECONDS}`).join("");
     const lines = keys.map((key, index) => shape("g", { class: `series-${index}` }, this.#paths(key, top)));
-    const cursor = this.#pointedAge !== null && chosen && shape("path", { class: "cursor", d: `M${this.#x(chosen)} 0V${HEIGHT}` });
+    const cursor =
+      this.#pointedAge !== null &&
+      chosen &&
+      shape("path", { class: "cursor", d: `M${this.#x(chosen)} 0V${HEIGHT}` });
     fill(this.#svg, shape("path", { class: "grid", d: grid }), lines.reverse(), cursor);
   }
 
@@ -69,7 +84,9 @@ export class Plot {
 
   #nearest(time) {
     const distance = (sample) => Math.abs(sample.time - time);
-    return this.#samples.filter((sample) => distance(sample) <= GAP_SECONDS).sort((a, b) => distance(a) - distance(b))[0];
+    return this.#samples
+      .filter((sample) => distance(sample) <= GAP_SECONDS)
+      .sort((a, b) => distance(a) - distance(b))[0];
   }
 
   /** A line, and the area under it, for each stretch without a gap. */

@@ -28,7 +28,10 @@ export function startEngine(monitor) {
     refill(byId("models-note"), monitor.link === "gone" ? "As last seen." : note);
   }
 
-  fill(byId("plots"), plots.map((plot) => plot.node));
+  fill(
+    byId("plots"),
+    plots.map((plot) => plot.node),
+  );
   view.addEventListener("enter", draw);
   monitor.follow(() => {
     if (monitor.link === "up") history.add(monitor.metrics, now());

@@ -12,14 +12,16 @@ const ALIGNMENT = /^(:?)-+(:?)$/;
 
 /** Each block has a `kind`, and its `source`. */
 export function parseBlocks(text) {
-  const lines = text.split(/\r\n?|\n/).map((line) => line.replace(/^\t+/, (tabs) => "    ".repeat(tabs.length)));
+  const lines = text
+    .split(/\r\n?|\n/)
+    .map((line) => line.replace(/^\t+/, (tabs) => "    ".repeat(tabs.length)));
   return blocksOf(lines, 0);
 }
 
 function blocksOf(lines, depth) {
   const readers = [fence, heading, rule, ...(depth < MAX_DEPTH ? [quote, list] : []), table, paragraph];
   const blocks = [];
-  for (let at = 0; at < lines.length; ) {
+  for (let at = 0; at < lines.length;) {
     if (isBlank(lines[at])) {
       at += 1;
       continue;
@@ -55,7 +57,14 @@ function fence(lines, at) {
 
 function heading(lines, at) {
   const match = HEADING.exec(lines[at]);
-  return match && { kind: "heading", level: match[1].length, text: match[2].trim().replace(/ #+$/, ""), end: at + 1 };
+  return (
+    match && {
+      kind: "heading",
+      level: match[1].length,
+      text: match[2].trim().replace(/ #+$/, ""),
+      end: at + 1,
+    }
+  );
 }
 
 function rule(lines, at) {
@@ -79,7 +88,11 @@ function list(lines, at, depth) {
     const start = end;
     // Models indent what belongs to an item by two spaces or more, whatever its marker's width.
     const outside = (line) => !isBlank(line) && indentOf(line) < match[1].length + 2;
-    end = until(lines, start + 1, (line, index) => outside(line) && (interrupts(line) || isBlank(lines[index - 1])));
+    end = until(
+      lines,
+      start + 1,
+      (line, index) => outside(line) && (interrupts(line) || isBlank(lines[index - 1])),
+    );
     const rest = lines.slice(start + 1, end).map((line) => dedented(line, match[0].length));
     items.push(blocksOf([lines[start].slice(match[0].length), ...rest], depth + 1));
   }
@@ -90,22 +103,36 @@ function table(lines, at) {
   const alignments = alignmentsUnder(lines, at);
   if (!alignments) return null;
   const end = until(lines, at + 2, (line) => !line.includes("|"));
-  return { kind: "table", alignments, head: cellsOf(lines[at]), rows: lines.slice(at + 2, end).map(cellsOf), end };
+  return {
+    kind: "table",
+    alignments,
+    head: cellsOf(lines[at]),
+    rows: lines.slice(at + 2, end).map(cellsOf),
+    end,
+  };
 }
 
 function alignmentsUnder(lines, at) {
   if (!lines[at].includes("|") || !lines[at + 1]?.includes("|")) return null;
   const marks = cellsOf(lines[at + 1]).map((cell) => ALIGNMENT.exec(cell));
-  if (marks.includes(null) || marks.length > MAX_COLUMNS || marks.length !== cellsOf(lines[at]).length) return null;
+  if (marks.includes(null) || marks.length > MAX_COLUMNS || marks.length !== cellsOf(lines[at]).length)
+    return null;
   return marks.map(([, left, right]) => (right ? (left ? "center" : "right") : null));
 }
 
 function cellsOf(line) {
-  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const cells = line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/);
   return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
 function paragraph(lines, at) {
-  const end = until(lines, at + 1, (line, index) => isBlank(line) || interrupts(line) || alignmentsUnder(lines, index));
+  const end = until(
+    lines,
+    at + 1,
+    (line, index) => isBlank(line) || interrupts(line) || alignmentsUnder(lines, index),
+  );
   return { kind: "paragraph", text: lines.slice(at, end).join("\n").trim(), end };
 }

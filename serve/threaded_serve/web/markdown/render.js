@@ -7,10 +7,13 @@ import { inline } from "./inline.js";
 
 export class Markdown {
   node = element("div", { class: "markdown" });
+  #text = "";
   #sources = [];
 
   /** Blocks that have not changed keep their nodes, and so the reader's selection. */
   show(text) {
+    if (text === this.#text) return;
+    this.#text = text;
     const blocks = parseBlocks(text);
     const changed = this.#sources.findIndex((source, index) => source !== blocks[index]?.source);
     const kept = changed < 0 ? this.#sources.length : changed;
@@ -34,14 +37,27 @@ const DRAWERS = {
   },
 
   code({ language, text }) {
-    const caption = element("figcaption", {}, element("span", {}, language), copyButton("Copy the code", () => text));
+    const caption = element(
+      "figcaption",
+      {},
+      element("span", {}, language),
+      copyButton("Copy the code", () => text),
+    );
     return element("figure", {}, caption, element("pre", {}, element("code", {}, text)));
   },
 
   table({ alignments, head, rows }) {
     const row = (tag, cells) =>
-      element("tr", {}, cells.map((cell, index) => element(tag, { class: alignments[index] }, inline(cell))));
-    const body = element("tbody", {}, rows.map((cells) => row("td", cells)));
+      element(
+        "tr",
+        {},
+        cells.map((cell, index) => element(tag, { class: alignments[index] }, inline(cell))),
+      );
+    const body = element(
+      "tbody",
+      {},
+      rows.map((cells) => row("td", cells)),
+    );
     return element("table", {}, element("thead", {}, row("th", head)), body);
   },
 };

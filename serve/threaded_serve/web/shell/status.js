@@ -29,7 +29,11 @@ function news(state, metrics) {
     case "offline":
       return ["bad", say("The server is not answering.", "This page keeps trying.")];
     case "loading":
-      return ["warn", say("The model is loading.", "A message sent now waits for it."), loadsOf(metrics).map(progressOf)];
+      return [
+        "warn",
+        say("The model is loading.", "A message sent now waits for it."),
+        loadsOf(metrics).map(progressOf),
+      ];
     case "unloaded":
       return ["warn", say("No model is loaded.", toConfig)];
     case "failed":
