@@ -12,7 +12,8 @@ from .step_cost import StepCost
 
 logger = logging.getLogger("threaded_engine")
 
-_CHANCE = 0.7
+_CHANCE = 0.7  # until the head has shown better or worse
+_LEARNING, _FORGETTING = 0.05, 0.002  # per draft, and per step without one
 # A head that is right at most once in this many drafts does not belong to its model.
 _TRIAL_DRAFTS = 32
 
@@ -25,9 +26,10 @@ class HeadDrafter:
 
     def __init__(self, runner: Runner, checkpoint: Checkpoint) -> None:
         self._runner, self._source = runner, checkpoint.head
-        self._cost = StepCost()
+        self._cost, self._chance = StepCost(), _CHANCE
+        self._chances: dict[Sequence, float] = {}  # as it was when each began
         self._unjudged: dict[Sequence, tuple[int, int]] = {}  # a draft's position and its first token
-        self._verdicts: list[bool] = []
+        self._judged = self._right = 0
         logger.info(
             "%s drafts with the MTP head of %s (%s batching)",
             checkpoint.name,
@@ -36,7 +38,7 @@ class HeadDrafter:
         )
 
     def offer(self, sequence: Sequence, most: int) -> Offer | None:
-        return Offer(most, _CHANCE)
+        return Offer(most, self._chances.setdefault(sequence, self._chance))
 
     def pass_seconds(self, rows: int) -> float:
         return self._cost(rows)
@@ -50,25 +52,29 @@ class HeadDrafter:
             self._cost.observe(round(tokens / passes), (time.perf_counter() - began) / passes)
         else:
             self._cost.fade()
+            self._chance += _FORGETTING * (_CHANCE - self._chance)
         for sequence, draft in drafts.items():
             self._judge(sequence)
-            if draft and len(self._verdicts) < _TRIAL_DRAFTS:
+            if draft:
                 self._unjudged[sequence] = sequence.length, draft[0]
         return drafts
 
     def forget(self, sequence: Sequence) -> None:
         self._judge(sequence)
+        self._chances.pop(sequence, None)
 
     def _judge(self, sequence: Sequence) -> None:
-        """A wrong head changes no token, so nothing else would tell."""
         position, token = self._unjudged.pop(sequence, (sequence.length, 0))
-        if position < sequence.length and len(self._verdicts) < _TRIAL_DRAFTS:
-            self._verdicts.append(sequence.tokens[position] == token)
-            if len(self._verdicts) == _TRIAL_DRAFTS and sum(self._verdicts) <= 1:
-                logger.warning(
-                    "the MTP head of %s was right in %d of its first %d drafts, so it gains nothing: it may "
-                    "belong to another model, or have been converted wrongly",
-                    self._source,
-                    sum(self._verdicts),
-                    _TRIAL_DRAFTS,
-                )
+        if position == sequence.length:
+            return
+        right = sequence.tokens[position] == token
+        self._chance += _LEARNING * (right - self._chance)
+        self._judged, self._right = self._judged + 1, self._right + right
+        if self._judged == _TRIAL_DRAFTS and self._right <= 1:  # no answer would ever show it
+            logger.warning(
+                "the MTP head of %s was right in %d of its first %d drafts, so it gains nothing: it may "
+                "belong to another model, or have been converted wrongly",
+                self._source,
+                self._right,
+                self._judged,
+            )
