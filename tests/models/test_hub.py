@@ -5,9 +5,11 @@ import json
 
 import httpx2
 import huggingface_hub
+import mlx.core as mx
 import pytest
 from huggingface_hub.utils._http import default_client_factory
 
+from support import mtp_heads
 from support.tiny_gguf import File
 from threaded_engine import ConfigError, Engine
 from threaded_engine.backend.loading.checkpoints import fetch
@@ -80,6 +82,17 @@ def test_a_download_has_one_total_and_a_cached_model_no_download(hub):
     done, totals = zip(*[(each.done, each.total) for each in first if each.stage == "download"], strict=True)
     assert (set(totals), list(done), done[-1]) == ({size}, sorted(done), size)
     assert (first[-1].stage, {each.stage for each in again}) == ("load", {"load"})
+
+
+def test_an_mtp_head_beside_the_weights_is_downloaded_once_it_is_wanted(hub, tiny, tmp_path):
+    model = tiny("qwen3_5_text", **mtp_heads.SHAPE)
+    mx.save_safetensors(str(head := tmp_path / "mtp.safetensors"), mtp_heads.random_head(model))
+    hub.commits[NEW] = {path.name: path.read_bytes() for path in [*model.iterdir(), head]}
+    with Engine("org/model") as engine:
+        assert head.name not in hub.downloaded
+        engine.update(speculative_mode="mtp", spec_draft_length=2)
+        engine.generate("a", max_tokens=4, ignore_eos=True)
+        assert engine.metrics()["drafted_tokens"]
 
 
 def test_a_folder_has_no_revision(tiny):

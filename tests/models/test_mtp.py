@@ -14,10 +14,12 @@ from PIL import Image
 
 from support import loras, mtp_heads
 from support.real_models import needs_kernels
+from support.tiny_gguf import File
 from threaded_engine import ChatData, ConfigError
 from threaded_engine.backend.distributed import rank
 from threaded_engine.backend.mtp import drafting
 from threaded_engine.core.speculation.head_drafter import HeadDrafter
+from threaded_engine.kernels import fusion
 
 DENSE, EXPERTS = "qwen3_5_text", "qwen3_5_moe_text"
 MTP = {"speculative_mode": "mtp", "spec_draft_length": 3}
@@ -179,6 +181,15 @@ def test_quantising_at_load_and_the_adaptive_length_change_no_token(start, made,
     assert 0 < metrics["weight_bytes"] - plain < sum(array.nbytes for array in model.head.values()) / 2
 
 
+@needs_kernels
+def test_on_the_kernels_without_fusion(start, made, drafts, monkeypatch):
+    monkeypatch.setattr(fusion, "qwen_head", lambda head: head.no_such_part)
+    model = made(DENSE)
+    run_all(host := start(model.published, **MTP), [prompt_of(3)], max_tokens=10)
+    assert host.engine.metrics()["batching"] == "decode"
+    assert_as_mlx_vlm(drafts, model.plain, model.alone)
+
+
 def converted(model, prefix):
     return {prefix + name: array for name, array in mtp_heads.weights_of(model.alone).items()}
 
@@ -233,6 +244,7 @@ def test_what_cannot_draft_is_refused_and_the_old_config_stays(start, made, tiny
 
     refusals = {
         "has no MTP head": {"model": model.plain},
+        "none is read with a GGUF file": {"model": File(tiny(DENSE)).write(tmp_path / "m.gguf")},
         "head of a Qwen3.5 model, and .* is a llama": {"model": tiny()},
         "names an MTP head, and .* is none": {"model": model.published, "additional_models": [str(tiny())]},
         "(?s)does not fit the model: .*mlp": {
