@@ -77,6 +77,11 @@ def test_over_quantised_weights(start, tiny, tmp_path, kernels):
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_over_a_gguf_file_whose_converter_reordered_the_heads(start, tiny, tmp_path, kernels, kind):
     made, path = {"a": loras.peft(tmp_path, tiny(kind))}, File(tiny(kind)).write(tmp_path / "m.gguf")
+    weights = made["a"].adapter / "adapter_model.safetensors"
+    encoder = {name.replace("layers.0", "visual.blocks.0"): half for name, half in HALVES.items()}
+    halves = mx.load(str(weights)) | encoder  # the file has no image encoder
+    mx.eval(halves)
+    mx.save_safetensors(str(weights), halves)
     assert_as_merged(start(path, adapters=sources(made)), tiny(kind), made)
 
 

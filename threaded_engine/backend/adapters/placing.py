@@ -35,6 +35,8 @@ _RENAMED = {
     "experts.w2": ("experts.down_proj",),
     "experts.w3": ("experts.up_proj",),
 }
+# Where a model is loaded without one of these, as from a GGUF file, no request can reach it.
+_ENCODERS = {"vision", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio"}
 _HEAD, _TABLES = "lm_head", ("embed_tokens", "wte", "embeddings")
 # The modules whose weights these families rescale as they load, which transformers' updates would miss.
 _RESCALED = {"falcon_h1": "", "baichuan_m1": _HEAD, "bailing_moe": _HEAD, "bailing_moe_linear": _HEAD}
@@ -79,7 +81,11 @@ def place(lora: Lora, model: nn.Module) -> Iterator[Placed]:
         if "weight" in site.module or site.kind:
             sites[_plain(site.path)].append(site)
     rescaled, taken = None if lora.from_mlx else _RESCALED.get(family(model)), set()
-    for name, update in lora.updates.items():
+    absent = _ENCODERS - {name.partition(".")[0] for name in sites}
+    reachable = {
+        name: each for name, each in lora.updates.items() if _plain(name).partition(".")[0] not in absent
+    }
+    for name, update in (reachable or lora.updates).items():
         if rescaled is not None and name.endswith(rescaled):
             raise ConfigError(f"it changes {name}, which {family(model)} models rescale; {MERGE_IT}")
         targets = _targets(name, sites)
