@@ -7,7 +7,7 @@ from .api.engine import Engine
 from .api.interface import ThreadedEngine
 from .api.prompts import GenerationOptions
 from .api.streams import AsyncOutputStream, OutputStream
-from .config.editing import edited as edited_config
+from .config.editing import edited_config
 from .config.engine import EngineConfig
 from .config.generation import GenerationConfig
 from .contracts.debug import register_debug_func

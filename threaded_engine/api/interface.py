@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
-from ..config.editing import check_settings, edited
+from ..config.editing import check_settings, edited_config
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
 from ..contracts.output import RequestStreamCallback
@@ -77,7 +77,7 @@ class ThreadedEngine(ABC):
 
     def update(self, **settings: Any) -> None:
         """Reload the config in force with these keys changed. None unsets one; dots lead to a nested one."""
-        self.reload(edited(self.get_engine_config(), settings).asjson())
+        self.reload(edited_config(self.get_engine_config(), settings).asjson())
 
     def watch(
         self, path: str | os.PathLike[str], on_result: OnResult | None = None, **settings: Any
@@ -91,7 +91,7 @@ class ThreadedEngine(ABC):
         def reload_file() -> None:
             failure = None
             try:
-                self.reload(edited(EngineConfig.from_file(path), settings).asjson())
+                self.reload(edited_config(EngineConfig.from_file(path), settings).asjson())
                 logger.info("reloaded %s", path)
             except EngineError as error:
                 logger.error("not reloaded: %s", error)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from ..config import rules
-from ..config.editing import edited
+from ..config.editing import edited_config
 from ..config.engine import EngineConfig
 from ..config.reading import is_gguf
 from ..contracts.forks import Birthplace
@@ -37,7 +37,7 @@ def to_config(source: ConfigSource, settings: Mapping[str, Any]) -> EngineConfig
         values = rules.values_of(EngineConfig.from_file(name))
     else:
         values = {"model": name}
-    return edited(values, settings)
+    return edited_config(values, settings)
 
 
 def _names_config_file(name: str) -> bool:

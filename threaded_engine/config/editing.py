@@ -9,7 +9,7 @@ from .engine import EngineConfig
 from .generation import GenerationConfig
 
 
-def edited(values: Mapping[str, Any] | EngineConfig, settings: Mapping[str, Any]) -> EngineConfig:
+def edited_config(values: Mapping[str, Any] | EngineConfig, settings: Mapping[str, Any]) -> EngineConfig:
     """A setting replaces its key's whole value, and None unsets it. Dots lead to a nested key."""
     result = rules.values_of(values) if isinstance(values, EngineConfig) else values
     for path, value in settings.items():

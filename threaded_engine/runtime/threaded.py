@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from ..api.interface import OnResult, ThreadedEngine
 from ..backend import create_backend
-from ..config.editing import edited
+from ..config.editing import edited_config
 from ..config.engine import EngineConfig
 from ..config.generation import GenerationConfig
 from ..contracts.backend import Backend
@@ -177,7 +177,7 @@ class ThreadedEngineImpl(ThreadedEngine):
         self._change("reload", Change(lambda _: config))
 
     def update(self, **settings: Any) -> None:
-        self._change("update", Change(lambda config: edited(self._require(config), settings)))
+        self._change("update", Change(lambda config: edited_config(self._require(config), settings)))
 
     def watch(
         self, path: str | os.PathLike[str], on_result: OnResult | None = None, **settings: Any
