@@ -23,7 +23,7 @@ class Retriever:
     default_prompt: str = ""
     pools_prompt: bool = True
     judges: bool = False  # it is asked in a chat whether a document fits, and does not read a bare pair
-    least_pass_tokens: int = 0  # a small model needs this many in a pass to reach its speed
+    pass_tokens: int = 256  # how many a pass needs to reach a CPU's full speed
 
 
 class Passage(NamedTuple):

@@ -1,6 +1,7 @@
 """The part of a reload that needs no weights, and so runs off the owner thread."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -80,6 +81,8 @@ def _fetch(
     previous = serving.frontend if serving else None
     if checkpoint.retriever:
         check_fits(config, backend.machine(), estimate, checkpoint.context_length)
+        if not (config.prefill_chunk_size or backend.machine().gpu):
+            config = dataclasses.replace(config, prefill_chunk_size=checkpoint.retriever.pass_tokens)
         return FetchedModel(config, RetrievalFrontend(checkpoint, config, previous), None, estimate)
     if name := draft_model(config):
         draft = fetch(name, None, serving.draft if serving else None)

@@ -89,12 +89,16 @@ def read_recipe(
         default_prompt=default,
         pools_prompt=listed.pools_prompt,
         judges=judges,
-        least_pass_tokens=min(_PASS_FLOPS // (layer_flops(config) * config["num_hidden_layers"]), 2048),
+        pass_tokens=_pass_tokens(config),
     )
     positions = positions_of(translation)
     of_tokenizer = read_optional_json(folder / "tokenizer_config.json")
     max_length = _count(model, own, "max_seq_length") or _count(model, of_tokenizer, "model_max_length")
     return Recipe(retriever, pooling, stages, min(positions, max_length or positions))
+
+
+def _pass_tokens(config: Mapping[str, Any]) -> int:
+    return min(max(_PASS_FLOPS // (layer_flops(config) * config["num_hidden_layers"]), 256), 2048)
 
 
 def _classifies(config: Mapping[str, Any]) -> bool:
