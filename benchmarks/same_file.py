@@ -13,6 +13,7 @@ import contenders
 import fidelity
 from convert import converted
 from measuring import MEDIUM
+from tokenizers import Tokenizer
 
 from threaded_engine.backend.loading.checkpoints import fetch
 from threaded_engine.kernels import extension
@@ -21,22 +22,26 @@ KINDS = {"Q4_0": "q4", "Q4_K_M": "q4_k_m", "Q5_K_M": "q5_k_m", "Q8_0": "q8"}
 TEXTS = [*topics.values(), "<|im_start|>user\n na\u00efve \u4e2d\u6587 \U0001f600 12345\t\r\n  <|im_end|>"]
 
 
-def tokens_of(model: str) -> list[list[int]]:
-    return [each.ids for each in fetch(model).tokenizer.backend_tokenizer.encode_batch_fast(TEXTS)]
+def tokens_of(tokenizer: Tokenizer) -> list[list[int]]:
+    return [each.ids for each in tokenizer.encode_batch_fast(TEXTS)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=MEDIUM)
     parser.add_argument("--passages", type=int, default=2)
+    parser.add_argument("--types", nargs="+", choices=KINDS, default=list(KINDS))
     args = parser.parse_args()
 
     extension().set_threads(contenders.THREADS)
-    source, original = converted(args.model), tokens_of(args.model)
+    source = converted(args.model)
+    original = tokens_of(Tokenizer.from_file(str(fetch(args.model).folder / "tokenizer.json")))
     passages = fidelity.passages_of(args.model, args.passages)
-    for name, kind in KINDS.items():
+    for name in args.types:
+        kind = KINDS[name]
         path = str(contenders.gguf_file(source, kind))
-        tokenises = "as the original" if tokens_of(path) == original else "OTHERWISE"
+        tokens = tokens_of(fetch(path).tokenizer.backend_tokenizer)
+        tokenises = "as tokenizer.json" if tokens == original else "OTHERWISE"
         size, found = fidelity.engine(path, 0, passages)
         peer_size, expected = fidelity.llama_cpp(source, kind, passages)
         print(
