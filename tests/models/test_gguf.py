@@ -140,7 +140,7 @@ def test_any_part_of_a_split_file_names_the_whole_and_a_missing_one_is_named(sta
 
 def test_a_file_is_known_by_its_first_bytes_and_found_beside_its_config(tiny, tmp_path):
     File(tiny()).write(tmp_path / "sha256-0123")
-    (tmp_path / "engine.json").write_text(json.dumps({"model": "./sha256-0123"}))
+    (tmp_path / "engine.json").write_text(json.dumps({"model": "sha256-0123"}))
     texts = set()
     for source in (tiny(), tmp_path / "sha256-0123", tmp_path / "engine.json"):
         with Engine(str(source)) as engine:

@@ -340,6 +340,6 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
 
 
 def _anchor(model: str, folder: Path) -> str:
-    """A name that is no folder beside the file, and does not look like a path, is a Hub id."""
+    """A name that is nothing beside the file, and does not look like a path, is a Hub id."""
     beside = os.path.normpath(folder / model)
-    return beside if model.startswith(".") or os.path.isdir(beside) else model
+    return beside if model.startswith(".") or os.path.exists(beside) else model
