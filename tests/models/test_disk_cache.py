@@ -9,7 +9,8 @@ import pytest
 
 from support.real_models import needs_kernels, python
 from support.tiny_gguf import File
-from threaded_engine import ConfigError
+from threaded_engine import ConfigError, Engine
+from threaded_engine.backend.execution import probe, verdicts
 from threaded_engine.backend.execution.network import Network
 from threaded_engine.backend.loading import disk_cache, filling, folder
 from threaded_engine.backend.loading.checkpoints import fetch
@@ -62,6 +63,26 @@ def test_gguf_is_decoded_once_and_floats_are_not_kept(load, tiny, tmp_path, cach
     assert not list(cache.glob("weights-*"))
     expected, _ = load(path := File(tiny()).quantise("Q4_0").write(tmp_path / "m.gguf"), 0)
     assert load(path, 0) == (expected, False)
+
+
+def test_a_fused_model_is_probed_again_only_if_it_has_changed(tiny, tmp_path, monkeypatch):
+    probes, try_fused = [], probe.try_fused
+    monkeypatch.setattr(probe, "try_fused", lambda *a, **k: probes.append(a) or try_fused(*a, **k))
+    monkeypatch.setattr(verdicts, "_WORTH_KEEPING_BYTES", 0)
+    monkeypatch.setattr(probe, "_SLICE_BYTES", 100_000)
+
+    def run(model, **settings):
+        probes.clear()
+        with Engine(model, **settings) as engine:
+            output = engine.generate("a", temperature=0, max_tokens=3, logprobs=True)
+            return len(probes), engine.metrics()["batching"] == "fused", output.logprobs
+
+    model = shutil.copytree(tiny(), tmp_path / "copy")
+    expected = run(model)[2]
+    assert run(model) == (0, True, expected)
+    assert run(model, quantization="q8")[:2] == (1, True)
+    shutil.copytree(tiny(rope_scaling={"rope_type": "dynamic", "factor": 2.0}), model, dirs_exist_ok=True)
+    assert run(model)[:2] == run(model)[:2] == (1, False)
 
 
 def test_what_other_code_made_is_not_used(load, tiny, monkeypatch):

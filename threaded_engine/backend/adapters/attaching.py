@@ -48,6 +48,5 @@ def _check(attached: Attached, network: Network, forward: Forward) -> Sliced[Non
         raise ConfigError(f"it changes {min(attached.unreached)}, which the model never calls; {MERGE_IT}")
     if not mx.isfinite(expected := mx.concatenate(answers)).all().item():
         raise ConfigError("with it, the model's logits are not finite numbers")
-    yield
-    if not Trial(_SEEN, _NEXT, expected).agrees(forward, slots, _TOLERANCE):
+    if not (yield from Trial(_SEEN, _NEXT, expected).agrees(forward, slots, _TOLERANCE)):
         raise ConfigError(f"the model's code cannot apply it to a part of a batch; {MERGE_IT}")

@@ -106,12 +106,20 @@ def try_fused(network: Network, trial: Trial, *, masks_window: bool) -> Sliced[F
         return None
 
 
+def fuse_unchecked(network: Network) -> FusedForward:
+    model = fuse(network.language_model, _windows(network), network.head)
+    return FusedForward(network, model, model.embed)
+
+
+def _windows(network: Network) -> list[int]:
+    return [getattr(cache, "max_size", None) or 0 for cache in network.model_caches()]
+
+
 def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Sliced[FusedForward]:
-    windows = [getattr(cache, "max_size", None) or 0 for cache in network.model_caches()]
-    if masks_window and not any(windows):
+    if masks_window and not any(_windows(network)):
         raise Unfusable("its caches do not say which layers have a sliding window")
-    model = fuse(network.language_model, windows, network.head)
-    fused = FusedForward(network, model, model.embed)
+    yield
+    fused = fuse_unchecked(network)
     found = yield from _answers(fused, trial)
     errors = _distances(found, trial.expected)
     # A guess from the structure runs the very kernels of the model's own code, in the same order.
@@ -121,7 +129,7 @@ def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Slice
     # rounding does, and a model is asked how much that is. A median is deaf to a tie among experts.
     if is_known(network.language_model):
         shaken = yield from _answers(
-            FusedForward(network, model, lambda ids, _: _shake(model.embed(ids))), trial
+            FusedForward(network, fused.model, lambda ids, _: _shake(fused.model.embed(ids))), trial
         )
         if np.median(errors) <= 3 * _distances(shaken, found).max():
             return fused

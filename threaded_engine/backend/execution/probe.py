@@ -17,25 +17,37 @@ from ...errors import EngineError
 from ..state.layers import Windowed, kind_of
 from ..state.slots import Slot
 from .forward import Forward, GeneralForward
-from .fused import try_fused
+from .fused import fuse_unchecked, try_fused
 from .horizon import find_horizon
 from .network import Network
-from .trial import Trial, feed
+from .trial import Trial, feed_in_slices
+from .verdicts import fused_verdict
 
 # Two sequences of different lengths: what each has seen, then what it is given next.
 _SEEN, _NEXT = ([11, 23, 5], [17]), ([29, 7], [13])
+_SLICE_BYTES = 256 << 20  # of weights. Not a time, so that every rank cuts the same slices.
 
 
 def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forward, Traits]]:
-    single = GeneralForward(network, "single")
+    verdict = fused_verdict(network)
+    if verdict and verdict.load():
+        fused = fuse_unchecked(network)
+        yield
+        return fused, fused.traits(network.weight_bytes)
+    forward, traits = yield from _try_each_way(network, vocab_size, context)
+    if verdict and traits.batching == "fused":
+        verdict.store(True)
+    return forward, traits
+
+
+def _try_each_way(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forward, Traits]]:
+    single, slices = GeneralForward(network, "single"), 1 + network.checkpoint.weights.nbytes // _SLICE_BYTES
     seen, following = ([[token % vocab_size for token in run] for run in runs] for runs in (_SEEN, _NEXT))
     slots = [Slot(single.new_cache()) for _ in seen]
     answers = []
     for slot, first, second in zip(slots, seen, following, strict=True):
-        feed(single, [slot], [first], wanted=False)
-        yield
-        answers.append(feed(single, _copies([slot]), [second]))
-        yield
+        yield from feed_in_slices(single, [slot], [first], slices, wanted=False)
+        answers.append((yield from feed_in_slices(single, _copies([slot]), [second], slices)))
     expected = mx.concatenate(answers)
     if not mx.isfinite(expected).all().item():
         raise EngineError("its logits are not finite numbers, so its weights are damaged")
@@ -47,21 +59,21 @@ def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forwa
     footprint = Footprint(network.weight_bytes, 0) + slots[0].cache.footprint()
     tolerance = 2e-3 if expected.dtype == mx.float32 else 5e-2
     first_rows = mx.array([0, len(following[0])])
-    trial = Trial(seen, following, expected)
-    trials = {"ragged": trial, "decode": Trial(seen, [run[:1] for run in following], expected[first_rows])}
+    trial = Trial(seen, following, expected, slices)
+    decodes = trial._replace(following=[run[:1] for run in following], expected=expected[first_rows])
+    trials = {"ragged": trial, "decode": decodes}
     forward, batching = single, "single"
     for name, attempt in trials.items():
         candidate = GeneralForward(network, name)
-        if attempt.agrees(candidate, _copies(slots), tolerance):
+        if (yield from attempt.agrees(candidate, _copies(slots), tolerance)):
             forward, batching = candidate, name
             break
-        yield
 
     if fused := (yield from try_fused(network, trial, masks_window=forward.windowed)):
         return fused, fused.traits(footprint.weight_bytes)
     # Padding changes the order of a sum, and the native kernels promise a ragged model the same bits.
     stacks = not (network.native and batching == "ragged") and (
-        yield from _can_stack(network, slots, trials["decode"], tolerance)
+        yield from _can_stack(network, slots, decodes, tolerance)
     )
     if stacks or batching != "single":
         forward = GeneralForward(network, batching, stacks=stacks)
@@ -81,11 +93,11 @@ def _can_stack(network: Network, slots: list[Slot], trial: Trial, tolerance: flo
         kind_of(leaf).drop(leaf, 0)  # its spare room
         leaf.max_size = len(_SEEN[0])
     if windows:
-        trial = trial._replace(expected=feed(single, _copies(slots), trial.following))
+        expected = yield from feed_in_slices(single, _copies(slots), trial.following, trial.slices)
+        trial = trial._replace(expected=expected)
     for count in (1, len(slots)):
-        yield
-        first = Trial(trial.seen[:count], trial.following[:count], trial.expected[:count])
-        if not first.agrees(stacking, _copies(slots[:count]), tolerance):
+        first = Trial(trial.seen[:count], trial.following[:count], trial.expected[:count], trial.slices)
+        if not (yield from first.agrees(stacking, _copies(slots[:count]), tolerance)):
             return False
     return True
 

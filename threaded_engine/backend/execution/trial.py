@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ...contracts.backend import Row, TokenizedPrompt
+from ...contracts.backend import Row, Sliced, TokenizedPrompt
+from ...kernels import slicing
 from ..state.slots import Piece, Slot
 from .forward import Forward
 
@@ -17,15 +18,16 @@ class Trial(NamedTuple):
     seen: list[list[int]]  # what each sequence has read
     following: list[list[int]]  # what it is given next
     expected: mx.array  # the logits after each of those
+    slices: int = 1  # of a pass through the model's own code
 
     def start(self, forward: Forward) -> list[Slot]:
         slots = [Slot(forward.new_cache()) for _ in self.seen]
         feed(forward, slots, self.seen, wanted=False)
         return slots
 
-    def agrees(self, forward: Forward, slots: list[Slot], tolerance: float) -> bool:
+    def agrees(self, forward: Forward, slots: list[Slot], tolerance: float) -> Sliced[bool]:
         try:
-            found = feed(forward, slots, self.following)
+            found = yield from feed_in_slices(forward, slots, self.following, self.slices)
         except Exception as error:  # noqa: BLE001 - the model's code may fail in any way on a view
             logger.debug("this way of batching does not suit the model: %r", error)
             return False
@@ -41,10 +43,27 @@ def close(found: mx.array, expected: mx.array, tolerance: float) -> bool:
 
 
 def feed(forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, wanted: bool = True) -> mx.array:
-    rows = [
-        Row(0, slot.length, run, len(run) * wanted, TokenizedPrompt([]))
-        for slot, run in zip(slots, runs, strict=True)
-    ]
-    logits, rest = forward([Piece.whole(slot, row) for slot, row in zip(slots, rows, strict=True)])
+    logits, rest = forward(_pieces(slots, runs, wanted))
     mx.eval(logits, rest)
     return logits
+
+
+def feed_in_slices(
+    forward: Forward, slots: list[Slot], runs: Sequence[list[int]], slices: int, *, wanted: bool = True
+) -> Sliced[mx.array]:
+    yield
+    with slicing.recording() as milestones:
+        logits, rest = forward(_pieces(slots, runs, wanted))
+    for left in range(slices, 1, -1):
+        yield
+        mx.eval([milestones.popleft() for _ in range(len(milestones) // left)])
+    yield
+    mx.eval(logits, rest)
+    return logits
+
+
+def _pieces(slots: list[Slot], runs: Sequence[list[int]], wanted: bool) -> list[Piece]:
+    return [
+        Piece.whole(slot, Row(0, slot.length, run, len(run) * wanted, TokenizedPrompt([])))
+        for slot, run in zip(slots, runs, strict=True)
+    ]

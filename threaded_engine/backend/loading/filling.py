@@ -17,6 +17,7 @@ from .checkpoints import MlxCheckpoint
 from .crew import Crew
 from .digests import digest
 from .disk_cache import Entry, limit, version_of
+from .libraries import version_module
 
 
 class Order(NamedTuple):
@@ -57,7 +58,7 @@ def _entry(orders: list[Order], crew: Crew, checkpoint: MlxCheckpoint) -> Sliced
     """The extension holds the quantiser, and a library may rearrange weights as the config says."""
     content = yield from digest(checkpoint.weights.files, crew)
     layout = [(order.path, order.coding, len(order.pieces)) for order in orders if order.is_slow]
-    library = "mlx_vlm.version" if checkpoint.vision else "mlx_lm._version"
+    library = version_module(checkpoint.vision)
     own = (
         f"{__package__}.{name}" for name in ("weight_names", "gguf.blocks", "gguf.tensors", "gguf.weights")
     )

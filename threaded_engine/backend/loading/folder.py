@@ -55,6 +55,9 @@ class FolderState:
     def __init__(self, place: Path, list_files: Callable[[Path], Iterable[Path]]) -> None:
         self._place, self._list_files = place, list_files
         self._stamps = self._stamp()
+        # What tells these files from any others, in another process too. Fresh ones have none yet.
+        settled = all(each.is_settled() for each in self._stamps.values())
+        self.identity = {str(path): each for path, each in self._stamps.items()} if settled else None
 
     def changed(self) -> bool:
         try:

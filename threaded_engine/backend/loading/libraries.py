@@ -34,6 +34,11 @@ def mlx_vlm_utils() -> ModuleType:
     return _import("mlx_vlm.utils")
 
 
+def version_module(vision: bool) -> str:
+    """Of the library that runs such a model."""
+    return "mlx_vlm.version" if vision else "mlx_lm._version"
+
+
 def transformers() -> ModuleType:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it complains that PyTorch is missing
     return importlib.import_module("transformers")
