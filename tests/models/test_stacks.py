@@ -102,9 +102,9 @@ def test_a_steps_operations_do_not_grow_with_the_batch(start, tiny, monkeypatch,
 
     def count(self, ids, caches, **inputs):
         mx.eval(ids)
-        mx.export_to_dot(graph := io.StringIO(), logits := call(self, ids, caches, **inputs))
+        mx.export_to_dot(graph := io.StringIO(), (output := call(self, ids, caches, **inputs)).logits)
         counts.setdefault(len(ids), []).append(graph.getvalue().count("rectangle"))
-        return logits
+        return output
 
     monkeypatch.setattr(Network, "__call__", count)
     for size in (3, 12):

@@ -100,8 +100,8 @@ def calls_of(reply):
 class Model:
     """With `special`, each marker in the template is one special token."""
 
-    def __init__(self, source, special=True, processor=None, tokens=()):
-        self.pretrained = vocabulary.byte_level(
+    def __init__(self, source, special=True, processor=None, tokens=(), pretrained=None):
+        self.pretrained = pretrained or vocabulary.byte_level(
             [*tokens, *(sorted(set(_MARKER.findall(source))) if special else ())]
         )
         self.tokenizer, self.end = Tokenizer(self.pretrained), self.pretrained.eos_token_id

@@ -13,6 +13,8 @@ import weakref
 import zlib
 from pathlib import Path
 
+import numpy as np
+
 from support import vocabulary
 from threaded_engine import ConfigError
 from threaded_engine.backend.loading import tool_parsers
@@ -149,6 +151,13 @@ class ScriptedRunner:
 
     def forget_images(self):
         pass
+
+    def check_gaps(self):
+        pass
+
+    def attention(self, cache):
+        """One head, which attends to each `!`."""
+        return np.array([self.caches[cache].tokens], np.float32) == 0
 
     def take_back(self, cache):
         self.caches[cache] = self.before.pop(cache)

@@ -36,6 +36,7 @@ class GenerationOptions(TypedDict, total=False):
     response_format: Mapping[str, Any] | type | None
     thinking_budget: int | None
     prompt_logprobs: int | None
+    specprefill: bool | None
 
     priority: int
     model: str | None

@@ -87,6 +87,8 @@ def _check_whole(values: Mapping[str, Any]) -> None:
         raise InvalidValue('is missing; add "model": a Hugging Face id or a folder', "model")
     if values.get("speculative_mode") == "small_draft" and not values.get("additional_models"):
         raise InvalidValue("'small_draft' needs a draft model in additional_models", "speculative_mode")
+    if values.get("specprefill_keep") and not values.get("additional_models"):
+        raise InvalidValue("needs a draft model in additional_models", "specprefill_keep")
     if values["model"] in (values.get("models") or ()):
         raise InvalidValue("is the name of the default model; choose another", "models", values["model"])
     models = values.get("models") or {}
@@ -167,6 +169,12 @@ class EngineConfig:
         "The draft model, then an MTP head that is saved alone.",
     )
     spec_draft_length: int | None = setting(integer(0, 64), "Tokens drafted per step; 0 adapts.")
+    specprefill_keep: float | None = setting(
+        number(0, 1, above=True), "The share of a long prompt that the model reads. It changes answers."
+    )
+    specprefill_threshold: int | None = setting(
+        integer(1), "The fewest uncached prompt tokens at which specprefill_keep applies."
+    )
 
     revision: str | None = setting(TEXT, "The branch, tag or commit of a Hugging Face id.")
     quantization: str | None = setting(choice("q8", "q4"), "Quantise the weights at load.")
@@ -274,7 +282,8 @@ def naming(entry: Entry) -> Iterator[None]:
 
 
 def draft_model(config: EngineConfig) -> str | None:
-    if config.speculative_mode != "small_draft" or not config.additional_models:
+    wanted = config.speculative_mode == "small_draft" or config.specprefill_keep
+    if not (wanted and config.additional_models):
         return None
     return _additional_names(config)[0]
 

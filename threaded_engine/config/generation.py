@@ -102,6 +102,7 @@ class GenerationConfig:
     prompt_logprobs: int | None = setting(
         integer(0, 20), "Report each prompt token's log probability, with this many alternatives."
     )
+    specprefill: bool | None = setting(FLAG, "False reads the whole prompt, in spite of specprefill_keep.")
 
     def __post_init__(self) -> None:
         vars(self).update(_checked(vars(self)))
@@ -153,6 +154,7 @@ def model_defaults(generation_config: Mapping[str, Any], context_length: int) ->
         stop_strs=[],
         stop_token_ids=[],
         ignore_eos=False,
+        specprefill=True,
         response_format={"type": "text"},
     )
     keys = (

@@ -75,6 +75,8 @@ class Settings:
     prefix_cache_max_num_recycling_seqs: int
     speculative_mode: str
     spec_draft_length: int
+    specprefill_keep: float | None
+    specprefill_threshold: int
     num_threads: int
     tensor_parallel_shards: int
     stream_interval: int
@@ -149,6 +151,8 @@ def infer_settings(
         "prefix_cache_max_num_recycling_seqs": max(32, sequences),
         "speculative_mode": "disable",
         "spec_draft_length": 0,
+        "specprefill_keep": None,
+        "specprefill_threshold": 2048,
         "num_threads": machine.cores,
         "stream_interval": 1,
         "verbose": False,

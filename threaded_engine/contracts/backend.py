@@ -74,11 +74,19 @@ class Adapter:
         return False
 
 
+class Gap(NamedTuple):
+    """Where an abridged prompt leaves tokens out. A cache's positions count only those that are kept."""
+
+    before: int  # the kept token that follows
+    shift: int  # how many are left out, in this gap and the earlier ones
+
+
 @dataclass(frozen=True, eq=False)
 class TokenizedPrompt:
     token_ids: list[int]
     images: tuple[ImageSpan, ...] = ()
     adapter: Adapter | None = None
+    gaps: tuple[Gap, ...] = ()
 
 
 class Bias(NamedTuple):
@@ -132,6 +140,7 @@ class Row:
     # Its one token is the one that the last launch draws for this cache, and `tokens` only holds its
     # place. Either every row of a step is ahead, or none.
     ahead: bool = False
+    watched: bool = False  # its attention is kept; it has one token, draws one, and is alone in its step
 
     @property
     def wanted(self) -> int:
@@ -210,6 +219,13 @@ class Runner(Protocol):
     def draft(self, rows: Sequence[Row], lengths: Sequence[int]) -> list[list[int]]:
         """With an MTP head: at most so many tokens to follow each row, whose one token is the one that its
         cache's last step drew. A cache that has taken no such step gets none. The caches stay as they are."""
+
+    def check_gaps(self) -> None:
+        """Raises EngineError, which says why, if it cannot read a prompt that has gaps."""
+
+    def attention(self, cache: CacheId) -> NDArray[np.float32]:
+        """Of the cache's last row, which was `watched`: the weight of every position, for each head of the
+        layers that see them all."""
 
     def take_back(self, cache: CacheId) -> None:
         """Undo the cache's last row, which was `ahead`."""

@@ -77,6 +77,7 @@ class RequestOutput:
     # Once a request to embed or to rerank has ended with `stop`: a row for each text, or a score from 0 to 1.
     embeddings: NDArray[np.float32] | None = field(default=None, compare=False)
     scores: list[float] | None = None
+    skipped_tokens: int = 0  # of the prompt, which the model did not read: see specprefill_keep
 
 
 RequestStreamCallback: TypeAlias = Callable[[list[RequestOutput]], object]

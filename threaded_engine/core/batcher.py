@@ -16,6 +16,8 @@ from ..config.settings import Footprint, Settings
 from ..contracts.backend import Drawn, Results, Row, Runner, Sliced
 from ..contracts.output import FinishReason, RequestOutput
 from ..errors import EngineError, describe
+from .abridging.abridger import Abridger
+from .abridging.scorer import Scorer
 from .caching.cache_keeper import CacheKeeper
 from .caching.disk.folder import Shelf
 from .caching.disk.writer import Writer
@@ -46,7 +48,8 @@ class Batcher:
     def __init__(self, runner: Runner, settings: Settings, reporter: Reporter) -> None:
         self.runner, self._reporter = runner, reporter
         self.requests: dict[str, OpenRequest] = {}
-        self.scheduler: Scheduler[Sequence] = Scheduler()
+        self.scheduler: Scheduler[Sequence] = Scheduler(self._start)
+        self._abridger = Abridger(reporter, self.scheduler.running)
         self.caches = CacheKeeper(runner, settings, self.scheduler.running)
         self.backlog = 0  # sequences that the last plan had to leave waiting
         self._cost = StepCost()
@@ -54,9 +57,9 @@ class Batcher:
         self._encoding: tuple[Sequence, int, Sliced[bool]] | None = None  # with the image's end
         self._ahead: _Pass | None = None
         self._outputs: list[RequestOutput] = []
-        self.configure(settings, None)
+        self.configure(settings, None, None)
 
-    def configure(self, settings: Settings, drafter: Drafter | None) -> None:
+    def configure(self, settings: Settings, drafter: Drafter | None, scorer: Scorer | None) -> None:
         self._stream_interval = settings.stream_interval
         traits = self.runner.traits
         self._limits = Limits(
@@ -74,7 +77,7 @@ class Batcher:
                 traits.page_tokens * traits.footprint.bytes_per_token,
             ),
         )
-        self.caches.configure(settings)
+        self.caches.configure(self._abridger.configure(settings, scorer, traits.footprint))
         self.caches.prefixes.make_way(self.scheduler.usage(self._limits))
         if self._speculator and self._speculator.drafter is drafter:
             self._speculator.fixed_length = settings.spec_draft_length
@@ -94,7 +97,12 @@ class Batcher:
 
     @property
     def cached_bytes(self) -> int:
-        return self.caches.prefixes.bytes
+        return sum(keeper.prefixes.bytes for keeper in self._keepers)
+
+    @property
+    def _keepers(self) -> list[CacheKeeper]:
+        scorer = self._abridger.scorer
+        return [self.caches, scorer.caches] if scorer else [self.caches]
 
     def kv_bytes(self, footprint: Footprint) -> int:
         """A page that sequences share counts once."""
@@ -105,14 +113,17 @@ class Batcher:
 
     def shrink_caches(self, size: int) -> int:
         before = self.cached_bytes
-        self.caches.prefixes.shrink(max_bytes=max(before - size, 0), max_entries=math.inf)
+        for prefixes in (keeper.prefixes for keeper in self._keepers):
+            excess = self.cached_bytes - (before - size)
+            prefixes.shrink(max_bytes=max(prefixes.bytes - excess, 0), max_entries=math.inf)
         return before - self.cached_bytes
 
     def save_on(self, shelf: Shelf | None, writer: Writer) -> None:
         self.caches.save_on(shelf, writer)
 
     def clear_caches(self) -> None:
-        self.caches.clear()
+        for keeper in self._keepers:
+            keeper.clear()
         self.runner.forget_images()
 
     def add(self, request: OpenRequest) -> None:
@@ -154,8 +165,6 @@ class Batcher:
             self._detach(sequence, reusable=False)
             self._reporter.count("preemptions")
         self.backlog = self.scheduler.waiting
-        for sequence in plan.admitted:
-            self._start(sequence)
         self.caches.prefixes.make_way(plan.usage)
         return plan
 
@@ -166,11 +175,14 @@ class Batcher:
             self._reporter.span(request.prepared.request_id, "queue", request.prepared.arrived)
             self._reporter.count("prompt_tokens", sequence.prompt_length)
             self._reporter.count("cached_tokens", sequence.computed)
+        self._abridger.start(sequence)
 
     def _encode_slice(self) -> None:
         """Images are encoded one at a time, a slice per step, so that streams keep flowing."""
         if self._encoding is None:
-            sequence = next((s for s in self.scheduler.running if s.blocked_at < s.prompt_length), None)
+            sequence = next(
+                (s for s in self.scheduler.running if s.images and s.blocked_at < s.prompt_length), None
+            )
             if sequence is None or sequence.cache is None:
                 return
             prompt = sequence.prepared.prompt
@@ -200,6 +212,7 @@ class Batcher:
 
     def _run(self, plan: Plan[Sequence]) -> Iterator[_Pass]:
         self._encode_slice()
+        self._abridger.advance()
         return filter(None, map(self._launch, _passes(self._rows(plan))))
 
     def _run_ahead(self, running: _Pass) -> _Pass | None:
@@ -316,6 +329,7 @@ class Batcher:
         if self._encoding and self._encoding[0] is sequence:
             self._encoding[2].close()
             self._encoding = None
+        self._abridger.forget(sequence)
         self._forget_drafts(sequence)
         self.caches.detach(sequence, reusable=reusable)
 

@@ -7,6 +7,7 @@ _COUNTERS = (
     "finished_requests",
     "prompt_tokens",
     "cached_tokens",
+    "skipped_tokens",
     "generated_tokens",
     "preemptions",
     "drafted_tokens",

@@ -85,7 +85,7 @@ class TextBatcher:
     def kv_bytes(self, footprint: Footprint) -> int:
         return 0
 
-    def configure(self, settings: Settings, drafter: object) -> None:
+    def configure(self, settings: Settings, drafter: object, scorer: object) -> None:
         self._settings = settings
 
     def shrink_caches(self, size: int) -> int:

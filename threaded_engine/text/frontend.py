@@ -17,6 +17,7 @@ from .constraint import CompiledConstraints
 from .grammars.compiler import GrammarCompiler
 from .prompts import PromptBuilder
 from .reply import ReplyFormat
+from .skippable import Skippable
 from .tokenizer import Tokenizer
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
@@ -40,6 +41,7 @@ class Prepared:
     tokenizer: Tokenizer
     reply_format: ReplyFormat
     constraints: CompiledConstraints | None
+    skippable: Skippable | None  # None if it must be read whole
 
     @property
     def prompt_tokens(self) -> int:
@@ -148,7 +150,18 @@ class Frontend:
             tokenizer=self._tokenizer,
             reply_format=form,
             constraints=self._constraints(generation, form),
+            skippable=self._skippable(request, prompt, generation, settings),
         )
+
+    def _skippable(
+        self, request: Request, prompt: TokenizedPrompt, generation: GenerationConfig, settings: Settings
+    ) -> Skippable | None:
+        keep, threshold = settings.specprefill_keep, settings.specprefill_threshold
+        needs_all = not generation.specprefill or prompt.images or generation.prompt_logprobs is not None
+        if keep is None or needs_all or len(prompt.token_ids) < threshold:
+            return None
+        spans = self._prompts.skippable_spans(request.inputs, prompt.token_ids)
+        return Skippable(spans, keep, threshold) if spans else None
 
     def _adapter(self, name: str | None) -> Adapter | None:
         if name is not None and name not in self.adapters:

@@ -15,6 +15,7 @@ from ..contracts.backend import (
 )
 from ..contracts.request import ChatData, Data, ImageData, TextData, TokenData
 from ..errors import RequestError
+from . import skippable
 from .chat.conversation import join_parts
 from .chat.messages import Message, check_length, read_messages
 from .chat.template import ChatTemplate
@@ -23,7 +24,7 @@ from .formats import THINK_MARKERS, Turn, find_format
 from .images import decode_image
 from .reply import ReplyFormat
 from .tokenizer import Tokenizer
-from .tools import read_toolset
+from .tools import Toolset, read_toolset
 
 _COUNTED_EXCESS = 200_000  # a prompt that is over the context by more tokens is not counted to its end
 
@@ -85,6 +86,20 @@ class PromptBuilder:
             )
         return TokenizedPrompt(ids, self._locate(images, ids)), form
 
+    def skippable_spans(self, inputs: Sequence[Data], ids: list[int]) -> list[range]:
+        """Of a prompt without images that was built from these inputs."""
+        if isinstance(first := inputs[0], ChatData):
+            template, messages, toolset = self._read_chat(first)
+            tools, options = toolset.tools if toolset else None, first.template_kwargs or {}
+            return skippable.in_chat(
+                ids,
+                messages,
+                lambda marked: template.render(marked, tools, options),
+                self._tokenizer.encode_disguised,
+            )
+        fills_in = isinstance(first, TextData) and first.suffix  # what matters most is then in its middle
+        return [] if fills_in else skippable.in_raw_prompt(len(ids))
+
     def _raw(self, inputs: Sequence[Data], context: int | None) -> tuple[list[int], list[ProcessedImage]]:
         ids: list[int] = []
         images = self._process([item for item in inputs if isinstance(item, ImageData)], context)
@@ -99,17 +114,20 @@ class PromptBuilder:
                 ids += _within_reach(self._tokenizer.encode(text, starts_prompt=not ids), context)
         return ids, images
 
-    def _chat(
-        self, chat: ChatData, context: int | None
-    ) -> tuple[list[int], list[ProcessedImage], ReplyFormat]:
+    def _read_chat(self, chat: ChatData) -> tuple[ChatTemplate, list[Message], Toolset | None]:
         toolset = read_toolset(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         name = "tool_use" if toolset and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError(
                 f"{self._checkpoint.name} has no chat template; send raw text, or set chat_template"
             )
-        template, options = self._templates[name], chat.template_kwargs or {}
-        messages = read_messages(chat.messages, self._disguises[name], template.keys)
+        template = self._templates[name]
+        return template, read_messages(chat.messages, self._disguises[name], template.keys), toolset
+
+    def _chat(
+        self, chat: ChatData, context: int | None
+    ) -> tuple[list[int], list[ProcessedImage], ReplyFormat]:
+        (template, messages, toolset), options = self._read_chat(chat), chat.template_kwargs or {}
         parts = [part for message in messages for part in message.parts]
         images = self._process([part for part in parts if isinstance(part, ImageData)], context)
         text = template.render(messages, toolset.tools if toolset else None, options)

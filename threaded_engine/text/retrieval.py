@@ -22,6 +22,7 @@ _FOR_GENERATION = (
     "image_processor",
     "speculative_mode",
     "additional_models",
+    "specprefill_keep",
     "adapters",
     "prefix_cache_dir",
 )

@@ -23,6 +23,7 @@ _SAMPLING_KEYS = (
     "ignore_eos",
     "stop_token_ids",
     "priority",
+    "specprefill",
 )
 _BOOKKEEPING = (
     "user",
@@ -126,6 +127,7 @@ def _without_answer(output: RequestOutput) -> RequestOutput:
         finished=output.finished,
         prompt_tokens=output.prompt_tokens,
         cached_tokens=output.cached_tokens,
+        skipped_tokens=output.skipped_tokens,
         prompt_logprobs=output.prompt_logprobs,
         first_prompt_token_bytes=output.first_prompt_token_bytes,
     )

@@ -4,10 +4,13 @@ import contextlib
 import time
 from typing import Any
 
-from ...contracts.backend import Row, TokenizedPrompt
+from ...contracts.backend import Gap, Row, TokenizedPrompt
 from .rank import REST_SECONDS, Rank, SharedFailure
 
-_NO_PROMPT = TokenizedPrompt([])
+
+def _prompt(gaps: list[list[int]]) -> TokenizedPrompt:
+    """As much of it as a pass reads."""
+    return TokenizedPrompt([], gaps=tuple(Gap(*gap) for gap in gaps))
 
 
 class Follower(Rank):
@@ -33,8 +36,8 @@ class Follower(Rank):
 
     def do_step(self, number: int, sent: list[list[Any]]) -> None:
         rows = [
-            Row(cache, start, tokens, wanted, _NO_PROMPT, tentative=tentative)
-            for cache, start, tokens, wanted, tentative in sent
+            Row(cache, start, tokens, wanted, _prompt(gaps), tentative=tentative)
+            for cache, start, tokens, wanted, tentative, gaps in sent
         ]
         with self.link.watched():
             self._runners[number].advance(rows)

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...contracts.backend import (
     Adapter,
     CacheId,
@@ -145,11 +148,20 @@ class _LeadingRunner:
 
     layout = export = restore = _unsaved
 
+    def check_gaps(self) -> None:
+        with self._leader.ordering("check_gaps", self._number):
+            self._leader.do_check_gaps(self._number)
+
+    def attention(self, cache: CacheId) -> NDArray[np.float32]:
+        raise AssertionError("only a draft model is watched, and that is never split")
+
     def take_back(self, cache: CacheId) -> None:
         raise AssertionError("no step is launched ahead")
 
     def launch(self, rows: Sequence[Row]) -> Results:
-        sent = [[row.cache, row.start, row.tokens, row.wanted, row.tentative] for row in rows]
+        sent = [
+            [row.cache, row.start, row.tokens, row.wanted, row.tentative, row.prompt.gaps] for row in rows
+        ]
         with self._leader.ordering("step", self._number, sent):
             with self._leader.link.watched():
                 logits = self._shard.advance(rows)

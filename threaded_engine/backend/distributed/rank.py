@@ -105,6 +105,9 @@ class Rank(LocalBackend):
     def _shard(self, network: Network) -> None:
         network.model.shard(self.link.group)
 
+    def do_check_gaps(self, number: int) -> None:
+        self._agree(self._runners[number].check_gaps)
+
     def do_call(self, name: str, argument: Any) -> list[Any]:
         return self._agree(lambda: json.loads(json.dumps(call_debug_func(name, argument), allow_nan=False)))
 

@@ -1,5 +1,6 @@
 """From a step's rows to their logits: what every way offers, and the way of the model's own code."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ import numpy as np
 
 from ..state import saving_stock
 from ..state.batch_views import Batch, Part
+from ..state.shifted import shifted
 from ..state.slots import Piece, Saving, State, adapters_of, keep_hidden, token_ids
 from ..state.stacks import arrange
 from ..state.stock import StockState
 from ..vision import encoder
 from .network import Network, Output
+from .watching import Watch
 
 # Up to this many unread tokens share the next pass: their logits cost less than a pass of their own.
 _SHORT_REPLAY = 8
@@ -78,7 +81,7 @@ class GeneralForward:
 
     def _joins_stack(self, piece: Piece) -> bool:
         settled = piece.row.ahead or not (piece.slot.cache.steps_apart or piece.row.tentative)
-        return self._stacks and settled and _decodes(piece) and not piece.has_image
+        return self._stacks and settled and _decodes(piece) and not _needs_own_pass(piece)
 
     def _passes(self, parts: list[Part]) -> list[list[Part]]:
         together, alone = [], []
@@ -91,7 +94,7 @@ class GeneralForward:
 
     def _joins_batch(self, piece: Piece) -> bool:
         allowed = self._batching == "ragged" or (self._batching == "decode" and _decodes(piece))
-        return allowed and piece.end <= self._horizon and not piece.has_image
+        return allowed and piece.end + piece.shift <= self._horizon and not _needs_own_pass(piece)
 
     def _wanted_logits(self, tails: list[Piece], passes: list[list[Part]]) -> mx.array:
         results = [self._run(parts) for parts in passes]
@@ -127,11 +130,24 @@ class GeneralForward:
         return _by_token(output, pieces)
 
     def _run_alone(self, piece: Piece) -> mx.array:
-        network = self._network
-        with adapters_of([piece]).applied():
+        """Unless the model is told each token's position, a pass can only begin at a gap."""
+        runs = [piece] if self._network.has_rope_index else piece.runs()
+        logits = [self._run_own_pass(run) for run in runs]
+        return mx.concatenate(logits) if len(logits) > 1 else logits[0]
+
+    def _run_own_pass(self, piece: Piece) -> mx.array:
+        network, layers = self._network, shifted(piece.slot.cache.layers, piece.shift)
+        with adapters_of([piece]).applied(), self._watching(piece):
             inputs = encoder.image_inputs(network, piece) if piece.has_image else {}
             inputs |= position_inputs(network, piece)
-            return _by_token(network(mx.array([piece.tokens]), piece.slot.cache.layers, **inputs), [piece])
+            return _by_token(network(mx.array([piece.tokens]), layers, **inputs), [piece])
+
+    def _watching(self, piece: Piece) -> contextlib.AbstractContextManager[None]:
+        if not piece.row.watched:
+            return contextlib.nullcontext()
+        watch = Watch(piece.end)
+        piece.slot.attention = watch.weights
+        return self._network.attending_through(watch.attend)
 
 
 def position_inputs(network: Network, piece: Piece) -> dict[str, Any]:
@@ -146,6 +162,10 @@ def _by_token(output: Output, pieces: Sequence[Piece]) -> mx.array:
     if output.hidden is not None:
         keep_hidden(pieces, output.hidden.flatten(0, 1), [piece.end - piece.start for piece in pieces])
     return output.logits.flatten(0, 1)
+
+
+def _needs_own_pass(piece: Piece) -> bool:
+    return piece.has_image or piece.row.watched
 
 
 def _decodes(piece: Piece) -> bool:

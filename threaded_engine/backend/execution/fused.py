@@ -15,7 +15,7 @@ from ...kernels import extension
 from ...kernels.fusion import FusedModel, Unfusable, family, fuse, is_known
 from ..adapters.applying import Choice
 from ..state import saving_fused
-from ..state.slots import Piece, Saving, adapters_of, keep_hidden
+from ..state.slots import Piece, Saving, adapters_of, keep_hidden, shifts_of
 from ..vision import encoder
 from .network import Network
 from .trial import Trial, feed
@@ -51,8 +51,11 @@ class FusedForward:
         ids, embeddings, places = self.inputs(pieces, adapters)
         counts = [(piece.end - piece.start, piece.wanted, piece.row.tentative) for piece in pieces]
         states = [piece.slot.cache for piece in pieces]
+        watch = _watch(pieces[0]) if pieces[0].row.watched else None
         with (adapters if self.model.calls_modules else Choice([])).applied():
-            hidden = self.model.hidden(ids, embeddings, states, counts, adapters=adapters.products, **places)
+            hidden = self.model.hidden(
+                ids, embeddings, states, counts, adapters=adapters.products, watch=watch, **places
+            )
         keep_hidden(pieces, hidden, wanted := [piece.wanted for piece in pieces])
         if not any(wanted):
             return None, hidden
@@ -68,6 +71,9 @@ class FusedForward:
                 [encoder.rope_positions(self._network, piece) for piece in pieces], axis=1
             )
             places["rope_positions"] = positions.T.ravel().tolist()
+        elif any(piece.row.prompt.gaps for piece in pieces):
+            positions = np.concatenate([np.arange(piece.start, piece.end) for piece in pieces])
+            places["rope_positions"] = (positions + shifts_of(pieces)).repeat(3).tolist()
         if not any(piece.has_image for piece in pieces):
             return ids, self._embed(ids, adapters.lookups), places
         embeddings = mx.concatenate(
@@ -78,6 +84,12 @@ class FusedForward:
             places["horizons"] = image_ends.tolist()
         # Where a model reads token ids beside the embeddings, an image's count as 0.
         return mx.where(mx.array(image_ends > 0), 0, ids), embeddings, places
+
+
+def _watch(piece: Piece) -> Any:
+    watch, length = extension().Watch(), piece.end
+    piece.slot.attention = lambda: watch.take().reshape(-1, length)
+    return watch
 
 
 def _image_ends(piece: Piece) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -80,6 +80,16 @@ class Network:
 
     def routed(self) -> contextlib.AbstractContextManager[None]:
         return routing.routed(self._replacements, eager=self._on_cpu)
+
+    @contextlib.contextmanager
+    def attending_through(self, wrapper: Callable[..., mx.array]) -> Iterator[None]:
+        """`wrapper` gets the usual attention, and then its arguments."""
+        usual, name = self._replacements, "scaled_dot_product_attention"
+        self._replacements = usual | {name: functools.partial(wrapper, usual[name])}
+        try:
+            yield
+        finally:
+            self._replacements = usual
 
     def model_caches(self) -> list[Any]:
         return self._caches.make_prompt_cache(self.language_model)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from ...contracts.backend import (
     Adapter,
@@ -31,6 +33,7 @@ from ..state.slots import Piece, Slot
 from ..streams import clear_cache
 from ..vision.encoder import ImageEncoder
 from .forward import Forward
+from .gaps import check_gaps
 from .network import Network
 from .reading import Reading
 
@@ -57,6 +60,7 @@ class MlxRunner:
         self._slots: dict[CacheId, Slot] = {}
         self.adapters = weakref.WeakKeyDictionary[Adapter, Attached]()
         self._ids = itertools.count()
+        self._reads_gaps = False  # whether that has been checked
         self._owner = threading.current_thread()
 
     def _keep(self, slot: Slot) -> CacheId:
@@ -121,6 +125,17 @@ class MlxRunner:
 
     def forget_images(self) -> None:
         self._encoder.cache.clear()
+
+    def check_gaps(self) -> None:
+        if not self._reads_gaps:
+            check_gaps(self._network, self._forward)
+        self._reads_gaps = True
+
+    def attention(self, cache: CacheId) -> NDArray[np.float32]:
+        slot = self._slot(cache)
+        assert slot.attention
+        weights, slot.attention = slot.attention, None
+        return weights()
 
     def take_back(self, cache: CacheId) -> None:
         self._slot(cache).cache.take_back()

@@ -42,8 +42,15 @@ def close(found: mx.array, expected: mx.array, tolerance: float) -> bool:
     return bool((error_norms <= tolerance * mx.linalg.norm(found, axis=-1)).all().item())
 
 
-def feed(forward: Forward, slots: list[Slot], runs: Sequence[list[int]], *, wanted: bool = True) -> mx.array:
-    logits, rest = forward(_pieces(slots, runs, wanted))
+def feed(
+    forward: Forward,
+    slots: list[Slot],
+    runs: Sequence[list[int]],
+    *,
+    wanted: bool = True,
+    prompt: TokenizedPrompt | None = None,
+) -> mx.array:
+    logits, rest = forward(_pieces(slots, runs, wanted, prompt))
     mx.eval(logits, rest)
     return logits
 
@@ -62,8 +69,10 @@ def feed_in_slices(
     return logits
 
 
-def _pieces(slots: list[Slot], runs: Sequence[list[int]], wanted: bool) -> list[Piece]:
+def _pieces(
+    slots: list[Slot], runs: Sequence[list[int]], wanted: bool, prompt: TokenizedPrompt | None = None
+) -> list[Piece]:
     return [
-        Piece.whole(slot, Row(0, slot.length, run, len(run) * wanted, TokenizedPrompt([])))
+        Piece.whole(slot, Row(0, slot.length, run, len(run) * wanted, prompt or TokenizedPrompt([])))
         for slot, run in zip(slots, runs, strict=True)
     ]

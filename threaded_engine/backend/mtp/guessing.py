@@ -10,6 +10,7 @@ import mlx.core as mx
 from ..adapters.applying import Choice
 from ..execution.forward import position_inputs
 from ..execution.fused import FusedForward
+from ..state.shifted import shifted
 from ..state.slots import Piece, adapters_of
 from .network import HeadedNetwork
 
@@ -68,7 +69,8 @@ class GeneralGuesser:
         network = self._network
         with network.routed(), adapters_of([piece]).applied():
             embeddings, positions = network.embed(mx.array([piece.tokens])), position_inputs(network, piece)
-            return network.head(embeddings, previous[None], piece.slot.cache, **positions)[:, -1]
+            (cache,) = shifted([piece.slot.cache], piece.shift)
+            return network.head(embeddings, previous[None], cache, **positions)[:, -1]
 
 
 def _on(piece: Piece, sketch: Any) -> Piece:

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from .layers import Unbatchable, class_name, launches
-from .slots import Piece
+from .shifted import spans_gaps
+from .slots import Piece, shifts_of
 from .stacks import Stack
 
 
@@ -69,7 +71,7 @@ class Batch:
         self._parts, self.lengths = parts, [part.length for part in parts]
         self.windowed = False  # whether the model asked for a sliding window
         self._ends = list(itertools.accumulate(len(part.pieces) * part.length for part in parts))
-        self._positions: dict[tuple[int, ...], mx.array] = {}
+        self._positions: dict[tuple[bool, tuple[int, ...]], mx.array] = {}
         self._recurrent: list[tuple[Any, list[Any]]] = []
         layers = zip(*(part.layers for part in parts), strict=True)
         self.views = [self._view(list(layer), launches(index)) for index, layer in enumerate(layers)]
@@ -100,13 +102,14 @@ class Batch:
     def positions(self, caches: list[Any]) -> mx.array:
         pairs = zip(self._parts, caches, strict=True)
         offsets = tuple(0 if part.stack else cache.offset for part, cache in pairs)
-        if offsets not in self._positions:
-            runs = (
-                part.stack.rows.positions.tolist() if part.stack else range(offset, offset + part.length)
+        if (key := (spans_gaps(caches[0]), offsets)) not in self._positions:
+            runs = [
+                part.stack.rows.positions if part.stack else range(offset, offset + part.length)
                 for part, offset in zip(self._parts, offsets, strict=True)
-            )
-            self._positions[offsets] = mx.array(list(itertools.chain(*runs)))
-        return self._positions[offsets]
+            ]
+            shifts = shifts_of([piece for part in self._parts for piece in part.pieces]) if key[0] else 0
+            self._positions[key] = mx.array(np.concatenate(runs) + shifts, mx.int32)
+        return self._positions[key]
 
     def split(self, x: mx.array) -> list[mx.array]:
         """(tokens, heads, 1, dims) into one (sequences, heads, length, dims) per part."""

@@ -110,6 +110,10 @@ class Windowed(Whole):
 _KINDS = {"KVCache": Whole(), "RotatingKVCache": Windowed(), "ArraysCache": Recurrent()}
 
 
+def is_known(cache: Any) -> bool:
+    return class_name(cache) in _KINDS
+
+
 def kind_of(cache: Any) -> Kind:
     return _KINDS.get(class_name(cache)) or Kind()
 

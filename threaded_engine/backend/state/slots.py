@@ -1,7 +1,8 @@
 """What the runner keeps for each sequence."""
 
+import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -61,6 +62,7 @@ class Slot:
     positions: NDArray[np.int32] | None = None  # of the prompt, if rope has three axes
     drawn: tuple[mx.array, int] | None = None  # the tokens that its last step drew, and its place there
     adapter: Attached | None = None
+    attention: Callable[[], NDArray[np.float32]] | None = None  # of its last row that was watched
     # The hidden states of its last pass, if that gave logits, and by how much its rows there are offset.
     hidden: tuple[mx.array, int] | None = None
 
@@ -99,6 +101,23 @@ class Piece(NamedTuple):
         return self.row.tokens[self.start - self.row.start : self.end - self.row.start]
 
     @property
+    def shift(self) -> int:
+        """How many tokens its prompt leaves out before the last of its own."""
+        gaps = self.row.prompt.gaps
+        passed = bisect.bisect_left(gaps, (self.end,))
+        return gaps[passed - 1].shift if passed else 0
+
+    def runs(self) -> list["Piece"]:
+        """Cut at its prompt's gaps."""
+        gaps = self.row.prompt.gaps
+        within = gaps[bisect.bisect_left(gaps, (self.start + 1,)) : bisect.bisect_left(gaps, (self.end,))]
+        cuts = [self.start, *(gap.before for gap in within), self.end]
+        return [
+            self._replace(start=start, end=end, wanted=max(end - max(start, self.end - self.wanted), 0))
+            for start, end in itertools.pairwise(cuts)
+        ]
+
+    @property
     def has_image(self) -> bool:
         return any(span.start < self.end and self.start < span.end for span in self.row.prompt.images)
 
@@ -114,6 +133,14 @@ def keep_hidden(pieces: Sequence[Piece], rows: mx.array, counts: Sequence[int]) 
     """`rows` has the hidden states of so many of each piece's last positions."""
     for piece, end in zip(pieces, itertools.accumulate(counts), strict=True):
         piece.slot.hidden = (rows, end - piece.end) if piece.wanted else None
+
+
+def shifts_of(pieces: Sequence[Piece]) -> NDArray[np.int32] | int:
+    """For each token, by how much its place in the whole prompt is beyond its position."""
+    if not any(piece.row.prompt.gaps for piece in pieces):
+        return 0
+    runs = [run for piece in pieces for run in piece.runs()]
+    return np.repeat(np.array([run.shift for run in runs], np.int32), [run.end - run.start for run in runs])
 
 
 def token_ids(pieces: Sequence[Piece]) -> mx.array:

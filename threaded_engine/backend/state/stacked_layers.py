@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from .layers import GROWTH, Unbatchable, class_name
+from .shifted import spans_gaps
 
 # A layer's arrays for one or more rows. Keys and values are in order, and end at the last position.
 Arrays: TypeAlias = Sequence[Any]
@@ -17,15 +18,21 @@ Arrays: TypeAlias = Sequence[Any]
 class Rows:
     """What the layers of a stack share."""
 
-    def __init__(self, lengths: list[int], positions: list[int]) -> None:
+    def __init__(self, lengths: list[int], positions: list[int], shifts: list[int]) -> None:
         self.lengths, self.positions = np.array(lengths), np.array(positions, np.int32)
-        self.offset: int | mx.array = 0
+        self._shifts = np.array(shifts, np.int32)
+        self._offsets: dict[bool, int | mx.array] = {}
         self.eager = False  # whether evaluation starts while the pass is still being built
         self._masks: dict[tuple[int, int], mx.array | None] = {}
 
     def begin(self, *, eager: bool) -> None:
-        self.offset = mx.array(self.positions) if len(self.positions) > 1 else int(self.positions[0])
-        self.eager, self._masks = eager, {}
+        self.eager, self._masks, self._offsets = eager, {}, {}
+
+    def offset(self, *, shifted: bool) -> int | mx.array:
+        if shifted not in self._offsets:
+            positions = self.positions + self._shifts * shifted
+            self._offsets[shifted] = mx.array(positions) if len(positions) > 1 else int(positions[0])
+        return self._offsets[shifted]
 
     def advance(self) -> None:
         self.lengths += 1
@@ -48,6 +55,7 @@ class StackedKeys:
     def __init__(self, rows: Rows, like: Any, sources: list[Arrays], *, launches: bool) -> None:
         self.rows, self._launches = rows, launches
         self._window: int = vars(like).get("max_size", sys.maxsize)
+        self.spans_gaps = spans_gaps(like)
         self._lay_out(sources)
 
     @staticmethod
@@ -98,7 +106,7 @@ class StackedKeys:
 
     @property
     def offset(self) -> int | mx.array:
-        return self.rows.offset
+        return self.rows.offset(shifted=self.spans_gaps)
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None

@@ -21,7 +21,7 @@ class Stack:
     def __init__(self, states: Sequence[StockState]) -> None:
         """Call in a step that the states have begun, with those of one stack side by side."""
         positions = [state.length - 1 for state in states]
-        self.rows = Rows([_held(state) - 1 for state in states], positions)
+        self.rows = Rows([_held(state) - 1 for state in states], positions, [state.shift for state in states])
         self._row_of = weakref.WeakKeyDictionary({state: row for row, state in enumerate(states)})
         sources = [
             source for old, run in itertools.groupby(states, _stack_of) for source in _read(old, list(run))
@@ -90,24 +90,28 @@ def _groups(states: list[StockState], horizon: int) -> list[list[StockState]]:
     for state in states:
         current.setdefault(state.stack, []).append(state)
     if all(
-        stack and stack.holds_only(group) and (len(group) == 1 or max(s.length for s in group) <= horizon)
+        stack and stack.holds_only(group) and (len(group) == 1 or max(map(_reached, group)) <= horizon)
         for stack, group in current.items()
     ):
         return list(current.values())
     groups: list[list[StockState]] = []
     total = 0
-    for state in sorted((s for s in states if s.length <= horizon), key=_held, reverse=True):
+    for state in sorted((s for s in states if _reached(s) <= horizon), key=_held, reverse=True):
         total += _held(state)
         if groups and (len(groups[-1]) + 1) * (_held(groups[-1][0]) - GROWTH) <= (1 + _PADDING) * total:
             groups[-1].append(state)
         else:
             groups.append([state])
             total = _held(state)
-    return groups + [[state] for state in states if state.length > horizon]
+    return groups + [[state] for state in states if _reached(state) > horizon]
 
 
 def _held(state: StockState) -> int:
     return state.length - state.skipped
+
+
+def _reached(state: StockState) -> int:
+    return state.length + state.shift
 
 
 def _stack_of(state: StockState) -> Stack | None:

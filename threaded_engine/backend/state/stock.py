@@ -35,6 +35,7 @@ class StockState:
     def __init__(self, layers: list[Any]) -> None:
         self.structure, self.length = layers, 0  # its caches are empty while it is in a stack
         self.skipped = 0  # positions of `length` that have no keys
+        self.shift = 0  # see Piece.shift
         self.stack: Stack | None = None
         self.steps_apart = 0  # until it may join a stack again
         self.unread: list[int] = []  # the last tokens of `length`, which the layers have yet to see
@@ -112,7 +113,7 @@ class StockState:
     def begin(self, piece: Piece) -> Piece:
         """Start a step. Returns the piece with the unread tokens in front."""
         unread, self.unread = self.unread, []
-        self.length, self._checkpoint = piece.end, None
+        self.length, self.shift, self._checkpoint = piece.end, piece.shift, None
         if self.steps_apart:
             self.steps_apart = _STEPS_APART if piece.end - piece.start > 1 else self.steps_apart - 1
         return piece.after(unread)

@@ -14,7 +14,7 @@ from ...errors import EngineError
 from ...kernels import slicing
 from ..adapters.applying import Attached, Choice
 from ..execution.network import Network
-from ..state.slots import EncodedImage, Piece
+from ..state.slots import EncodedImage, Piece, shifts_of
 
 _CACHE_BYTES = 256 << 20
 _WAIT_SECONDS = 0.002
@@ -150,7 +150,7 @@ def rope_positions(network: Network, piece: Piece) -> NDArray[np.int32]:
     prompt, slot = piece.row.prompt, piece.slot
     plain = np.tile(np.arange(piece.start, piece.end, dtype=np.int32), (3, 1))
     if not prompt.images:
-        return plain
+        return plain + shifts_of([piece])
     if slot.positions is None:
         grids = np.concatenate([span.image.arrays["image_grid_thw"] for span in prompt.images])
         positions, _ = network.language_model.get_rope_index(mx.array([prompt.token_ids]), mx.array(grids))

@@ -198,7 +198,7 @@ class CacheKeeper:
         sequence.cache = None
 
     def _remember(self, sequence: Sequence) -> None:
-        if not (self._max_bytes and self._max_entries) or sequence.cache is None or not sequence.computed:
+        if not (self._max_bytes and self._max_entries) or sequence.cache is None or not sequence.shareable:
             return
         keys, runner = sequence.keys(sequence.computed), self._runner
         if self.prefixes.touch(keys):
@@ -211,5 +211,10 @@ class CacheKeeper:
         self._shrink()
 
     def _save(self, sequence: Sequence) -> None:
-        if self._saved and sequence.cache is not None and sequence.computed >= _WORTHWHILE:
+        if (
+            self._saved
+            and sequence.cache is not None
+            and sequence.shareable
+            and sequence.computed >= _WORTHWHILE
+        ):
             self._saved.save(sequence.keys(sequence.computed), sequence.cache)

@@ -7,6 +7,7 @@ from ...config.settings import Footprint, Settings
 from ...contracts.backend import Encoder, Runner
 from ...contracts.output import FinishReason
 from ...text.retrieval import AnyPrepared, PreparedTexts
+from ..abridging.scorer import Scorer
 from ..batcher import Batcher
 from ..caching.disk.folder import Shelf
 from ..caching.disk.writer import Writer
@@ -41,7 +42,7 @@ class Batching(Protocol):
     def kv_bytes(self, footprint: Footprint) -> int:
         """What its running sequences hold."""
 
-    def configure(self, settings: Settings, drafter: Drafter | None) -> None: ...
+    def configure(self, settings: Settings, drafter: Drafter | None, scorer: Scorer | None) -> None: ...
 
     def add(self, request: Any) -> None:
         """Of the kind that its model's frontend prepares."""

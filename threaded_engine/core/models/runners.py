@@ -11,7 +11,8 @@ from typing import Any, cast
 from ...config.engine import Entry
 from ...config.settings import Footprint, Settings, infer_settings
 from ...contracts.backend import Adapter, Backend, Checkpoint, Encoder, Runner, Sliced, Traits
-from ...errors import ConfigError, describe
+from ...errors import ConfigError, EngineError, describe
+from ..abridging.scorer import shows_attention
 from .fetched import FetchedModel, footprint_of
 from .loads import Loads, reporting
 
@@ -90,6 +91,8 @@ class Loader:
                 on_failure.callback(draft.close)
             for name, adapter in adapters.items():
                 yield from attach(cast(Runner, main), adapter, f"{name!r} ({adapter.source})")
+            if fetched.config.specprefill_keep and draft:
+                _check_specprefill(fetched, cast(Runner, main), draft)
             runners = Runners(main, draft)
             version = self._infer(fetched, [runner.traits for runner in runners.loaded])
             on_failure.pop_all()
@@ -131,6 +134,21 @@ def attach(runner: Runner, adapter: Adapter, name: str) -> Sliced[None]:
     except Exception as error:  # the model's own code runs with it
         logger.debug("attaching %s failed", name, exc_info=True)
         raise ConfigError(f"cannot use the adapter {name}: {describe(error)}") from None
+
+
+def _check_specprefill(fetched: FetchedModel, main: Runner, draft: Runner) -> None:
+    assert fetched.draft
+    try:
+        main.check_gaps()
+    except EngineError as error:
+        raise ConfigError(
+            f"specprefill_keep: {fetched.checkpoint.name} must read whole prompts, as {error}; remove the key"
+        ) from None
+    if not shows_attention(draft):
+        raise ConfigError(
+            f"specprefill_keep: the draft model {fetched.draft.name} has no attention over a whole prompt "
+            "that the engine can read; choose another"
+        )
 
 
 def _footprint(fetched: FetchedModel, measured: list[Traits] | None) -> Footprint:

@@ -12,6 +12,7 @@ from ...contracts.backend import Adapter, Backend, Runner, Sliced
 from ...contracts.output import FinishReason
 from ...errors import ConfigError
 from ...text.retrieval import AnyPrepared
+from ..abridging.scorer import Scorer
 from ..caching.disk.writer import Writer
 from ..reporter import Reporter
 from ..speculation.drafters import Drafter, ModelDrafter, NgramDrafter
@@ -47,6 +48,7 @@ class ServedModel:
         self.last_used = time.monotonic()
         self._runners = Runners()
         self._drafter: Drafter | None = None
+        self._scorer: Scorer | None = None
         self._staged: tuple[Version, Runners] | None = None
         self._loading: FetchedModel | None = None  # for a request or for a reload
         self._waking: Sliced[None] | None = None  # a load for a request
@@ -170,12 +172,15 @@ class ServedModel:
         mode = version.settings.speculative_mode
         if runners.draft is not before.draft or mode != self.settings.speculative_mode:
             self._drafter = None
+        if runners.draft is not before.draft or not version.settings.specprefill_keep:
+            self._scorer = None
         self.version, self._runners = version, runners
         if runners.main:
             if not self.batcher:
                 self.batcher, self.load_error = new_batcher(runners.main, self.settings, self.reporter), None
                 self.last_used = time.monotonic()
             self._drafter = self._drafter or self._new_drafter()
+            self._scorer = self._scorer or self._new_scorer()
             self._configure()
         before.close(but=runners)
 
@@ -193,9 +198,17 @@ class ServedModel:
             return HeadDrafter(cast(Runner, self._runners.main), fetched.checkpoint)
         return NgramDrafter() if mode == "ngram" else None
 
+    def _new_scorer(self) -> Scorer | None:
+        runner, draft = self._runners.draft, self.fetched.draft
+        if not (self.settings.specprefill_keep and runner and draft):
+            return None
+        return Scorer(runner, draft.context_length, self.settings)
+
     def _configure(self) -> None:
         if self.batcher:
-            self.batcher.configure(self.version.settings_without(self._ceded_bytes), self._drafter)
+            self.batcher.configure(
+                self.version.settings_without(self._ceded_bytes), self._drafter, self._scorer
+            )
             self.batcher.save_on(self.fetched.shelf, self._writer)
 
     # Memory
@@ -265,7 +278,7 @@ class ServedModel:
         for slices in filter(None, (self._waking, self._attaching)):
             slices.close()
         runners, self._runners = self._runners, Runners()
-        self.batcher = self._waking = self._attaching = self._drafter = None
+        self.batcher = self._waking = self._attaching = self._drafter = self._scorer = None
         if self._staged:
             self._staged[1].close(but=runners)
             self._staged = self._staged[0], Runners()

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -40,7 +40,7 @@ class Ticket:
     scored: bool = False  # whether its prompt's positions need logits
     computed: int = 0  # tokens in its cache
     pages: Pages = ()
-    blocked_at: int = sys.maxsize  # prefill waits here, for an image to be encoded
+    blocked_at: int = sys.maxsize  # prefill waits here, for an image to be encoded or for its scores
     pauses: set[int] = field(default_factory=set)  # a chunk ends at each, for a snapshot
     arrival: int = 0
     overdue: bool = False
@@ -129,7 +129,9 @@ class Queue(Generic[T]):
 
 
 class Scheduler(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, on_start: Callable[[T], None] = lambda ticket: None) -> None:
+        """`on_start` gets each admitted ticket before its first chunk is cut."""
+        self._on_start = on_start
         self.running: list[T] = []  # in order of admission
         self._queue: Queue[T] = Queue()
         self._arrivals = itertools.count()
@@ -224,6 +226,7 @@ class Scheduler(Generic[T]):
             self.running.append(ticket)
             plan.admitted.append(ticket)
             plan.usage.add(ticket.length, ticket.pages)
+            self._on_start(ticket)
             self._cut_chunk(ticket, limits, plan)
         for ticket in passed_over:
             self._queue.push(ticket)

@@ -3,11 +3,14 @@
 import array
 import dataclasses
 import logging
+import secrets
+import sys
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...contracts.backend import CacheId, Drawn, Row
+from ...contracts.backend import CacheId, Drawn, Gap, Row
 from ...contracts.output import FinishReason, RequestOutput, RequestStreamState, TokenLogprob
 from ...text.constraint import Constraint
 from ...text.frontend import Prepared
@@ -23,6 +26,9 @@ _CHOICE_STRIDE = 0x9E3779B97F4A7C15  # sets the choices' random streams far apar
 class OpenRequest:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
+        self.prompt = prepared.prompt  # as the model reads it
+        self.skippable = prepared.skippable  # until it is settled what the model reads
+        self.head = sys.maxsize  # past this position, an abridged prompt's cache is its own
         self.cached_tokens: int | None = None  # known once its first choice starts
         # The prompt's log probabilities so far, from whichever choice reads a position first.
         self.scores: list[TokenLogprob | None] = [None]
@@ -38,6 +44,28 @@ class OpenRequest:
         if adapter := self.prepared.prompt.adapter:
             keys[0] ^= int(adapter.key[:15], 16)
         return keys
+
+    @property
+    def skipped_tokens(self) -> int:
+        return len(self.prepared.prompt.token_ids) - len(self.prompt.token_ids)
+
+    def abridge(self, kept: NDArray[np.int64], head: int) -> None:
+        """From now on its prompt is the tokens at these positions. No choice has read past `head`, and
+        nothing before it is left out. What follows is in no other request's keys."""
+        shifts, whole = kept - np.arange(len(kept)), self.prepared.prompt
+        gaps = tuple(Gap(int(at), int(shifts[at])) for at in np.flatnonzero(np.diff(shifts, prepend=0)))
+        self.keys = self.keys[kept]
+        self.keys[head] = -1 - secrets.randbits(62)
+        self.prompt = dataclasses.replace(whole, token_ids=[whole.token_ids[at] for at in kept], gaps=gaps)
+        self.skippable, self.head = None, head
+        for sequence in self.sequences:
+            sequence.tokens, sequence.prompt_length, sequence.length = (
+                self.prompt.token_ids,
+                len(kept),
+                len(kept),
+            )
+            forks = [len(kept) - 1] if len(self.sequences) > 1 else []  # where the other choices start
+            sequence.pauses = {*(at for at in sequence.pauses if at <= head), *forks}
 
     @property
     def unscored(self) -> range:
@@ -104,6 +132,11 @@ class Sequence(Ticket):
         """How many positions it may take from another's cache. The rest must run, for their logits."""
         return unscored.start if (unscored := self.request.unscored) else self.length - 1
 
+    @property
+    def shareable(self) -> bool:
+        """Whether its cache holds anything, and nothing that other requests must not have."""
+        return 0 < self.computed <= self.request.head
+
     def keys(self, length: int) -> Keys:
         prompt = self.request.keys
         if length <= self.prompt_length:
@@ -114,7 +147,7 @@ class Sequence(Ticket):
         allowed = self.constraint.allowed() if draws and self.constraint else None
         if draws and self._sampling.penalised:
             self._history.extend(self.tokens[len(self._history) :])
-        return Row(cache, start, tokens, draws, self.prepared.prompt, self._sampling, self._history, allowed)
+        return Row(cache, start, tokens, draws, self.request.prompt, self._sampling, self._history, allowed)
 
     def next_row(self, end: int, draft: list[int]) -> Row:
         """Its row for the step that takes it to `end`."""
@@ -193,7 +226,8 @@ class Sequence(Ticket):
             stop_str=reply.stop_str,
             error=self._error,
             finished=self.finish_reason is not None and self.request.sequences == [self],
-            prompt_tokens=self.prompt_length,
+            prompt_tokens=len(self.prepared.prompt.token_ids),
+            skipped_tokens=self.request.skipped_tokens,
             cached_tokens=self.request.cached_tokens or 0,
             completion_tokens=len(token_ids),
             logprobs=None if self._sampling.top_logprobs is None else self._logprobs,

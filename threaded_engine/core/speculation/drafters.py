@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from ...config.settings import Footprint
-from ...contracts.backend import CacheId, Row, Runner
+from ...contracts.backend import CacheId, Row, Runner, TokenizedPrompt
 from ..scheduling.sequence import Sequence
 from .step_cost import StepCost
 
@@ -83,9 +83,9 @@ class _Shadow:
 
 
 def _row(sequence: Sequence, cache: CacheId, start: int, tokens: list[int], draws: int) -> Row:
-    """An adapter belongs to the target model."""
+    """An adapter belongs to the target model, and only that was tried on a prompt with gaps."""
     row = sequence.row(cache, start, tokens, draws)
-    return replace(row, prompt=replace(row.prompt, adapter=None)) if row.prompt.adapter else row
+    return replace(row, prompt=TokenizedPrompt(row.prompt.token_ids))
 
 
 class ModelDrafter:

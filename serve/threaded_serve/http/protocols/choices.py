@@ -94,7 +94,14 @@ class ChoicesExchange(Exchange):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(output.cached_tokens for output in per_prompt)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(output.cached_tokens for output in per_prompt),
+                **(
+                    {"skipped_tokens": skipped}
+                    if (skipped := sum(o.skipped_tokens for o in per_prompt))
+                    else {}
+                ),
+            },
             "completion_tokens_details": {
                 "reasoning_tokens": sum(o.reasoning_tokens for o in self._latest.values())
             },

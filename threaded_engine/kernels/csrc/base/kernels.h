@@ -64,6 +64,7 @@ struct Query {
   long first, end;    // the keys that it sees
   const float* mask;  // added to the scores, or null
   float sink;         // an extra score with no value; -inf for none
+  float* weights;     // gets the share of each key that it sees, unless it is null
 };
 
 // Some queries that read the same key head.

@@ -1,4 +1,6 @@
 // The words in which Python describes a fused decoder.
+#include <nanobind/ndarray.h>
+
 #include "binding/module.h"
 #include "decoder/feed_forward.h"
 #include "decoder/recurrence.h"
@@ -34,6 +36,13 @@ template <class Rule> void recurrence(nb::module_& m) {
 }
 
 auto optional(const char* name) { return nb::arg(name).none() = nb::none(); }
+
+// Once its step has been evaluated.
+auto take_weights(const ops::Watch& watch) {
+  auto* weights = new Floats(std::move(*watch.shared));
+  const nb::capsule owner(weights, [](void* held) noexcept { delete static_cast<Floats*>(held); });
+  return nb::ndarray<nb::numpy, float>(weights->data(), {weights->size()}, owner);
+}
 
 void bind_parts(nb::module_& m) {
   part<Norm, Floats, float>(m, "Norm");
@@ -77,6 +86,7 @@ void bind_decoder(nb::module_& m) {
   bind_parts(m);
   bind_blocks(m);
   bind_state(m);
+  nb::class_<ops::Watch>(m, "Watch").def(nb::init<>()).def("take", take_weights);
   using Held = ops::Handle<Decoder>;
   nb::class_<Held>(m, "Decoder")
       .def(
@@ -100,5 +110,6 @@ void bind_decoder(nb::module_& m) {
       .def("guess", ops::guess, "embeddings"_a, "previous"_a, "sketches"_a,
            "rope_positions"_a = std::vector<int>())
       .def("__call__", ops::decode, "embeddings"_a, "states"_a, "counts"_a, optional("side"),
-           "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>(), optional("adapters"));
+           "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>(), optional("adapters"),
+           optional("watch"));
 }

@@ -231,8 +231,8 @@ Array sample(const Array& logits, std::vector<DrawSettings> draws) {
 
 Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
              const std::vector<SequenceState*>& states, const std::vector<std::array<long, 3>>& counts,
-             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons,
-             MaybeChoice choice) {
+             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons, MaybeChoice choice,
+             std::optional<Watch> watch) {
   const Layout& layout = decoder.shared->layout();
   require(counts.size() == states.size(), "each state needs its counts");
   require(std::set(states.begin(), states.end()).size() == states.size(),
@@ -250,8 +250,12 @@ Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
               (rope_positions.empty() || std::ssize(rope_positions) == rows * Rope::kAxes) &&
               (horizons.empty() || std::ssize(horizons) == rows),
           "the inputs do not fit the step");
-  auto step =
-      std::make_shared<Step>(Step{{}, std::move(rope_positions), std::move(horizons), by_row(choice, rows)});
+  require(!watch || rows == 1, "only a step of one token can be watched");
+  auto step = std::make_shared<Step>(Step{{},
+                                          std::move(rope_positions),
+                                          std::move(horizons),
+                                          by_row(choice, rows),
+                                          watch ? watch->shared : nullptr});
   for (size_t i = 0; i < states.size(); i++)
     step->segments.push_back(states[i]->extend(counts[i][0], counts[i][1], counts[i][2]));
   std::vector<Array> inputs{dense(embeddings)};

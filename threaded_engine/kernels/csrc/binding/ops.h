@@ -20,6 +20,11 @@ using Experts = Handle<std::vector<Matrix>>;
 using Choice = Handle<std::vector<std::shared_ptr<const Adapter>>>;
 using MaybeChoice = std::optional<Choice>;
 
+// Gets the weights of a step's attention: see Step::attention.
+struct Watch {
+  std::shared_ptr<std::vector<float>> shared = std::make_shared<std::vector<float>>();
+};
+
 // temperature, top_k, top_p, min_p, key
 using DrawSettings = std::tuple<float, long, float, float, uint64_t>;
 
@@ -37,7 +42,7 @@ Array sample(const Array& logits, std::vector<DrawSettings>);
 // tentative tokens. The states are extended at once: evaluate the result before they are used again.
 Array decode(const Handle<Decoder>&, const Array& embeddings, const std::vector<SequenceState*>& states,
              const std::vector<std::array<long, 3>>& counts, MaybeArray side, std::vector<int> rope_positions,
-             std::vector<int> horizons, MaybeChoice);
+             std::vector<int> horizons, MaybeChoice, std::optional<Watch>);
 // The hidden states of the decoder's MTP head for one more token on each sketch of a state.
 Array guess(const Handle<Decoder>&, const Array& embeddings, const Array& previous,
             const std::vector<SequenceState*>& sketches, std::vector<int> rope_positions);

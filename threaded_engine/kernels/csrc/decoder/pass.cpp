@@ -38,7 +38,8 @@ Pass::Pass(const Layout& layout, Pool& pool, const Step& step, const float* embe
     const int own = rows[r].position, plain[Rope::kAxes] = {own, own, own};
     const int* position = step.rope_positions.empty() ? plain : &step.rope_positions[r * Rope::kAxes];
     for (size_t i = 0; i < layout.ropes.size(); i++) {
-      layout.ropes[i].angles(position, turns_ + r * turn_floats_ + turn_offsets_[i]);
+      const Rope& rope = layout.ropes[i];
+      rope.angles(rope.closes_gaps ? plain : position, turns_ + r * turn_floats_ + turn_offsets_[i]);
     }
   });
 }

@@ -28,6 +28,7 @@ void SelfAttention::place(Layout& layout) {
               (std::ssize(rope->axes) == rope->pairs() &&
                std::ranges::all_of(rope->axes, [](int axis) { return 0 <= axis && axis < Rope::kAxes; })),
           "a rope needs an axis for each pair");
+  rope->closes_gaps = window && rope->axes.empty();
   rope_index = std::ranges::find(layout.ropes, *rope) - layout.ropes.begin();
   if (rope_index == std::ssize(layout.ropes)) layout.ropes.push_back(*rope);
 }
@@ -93,6 +94,16 @@ void SelfAttention::orient(const Pass& pass, const Pass::Row& row, const std::op
   if (rope) rope->rotate(pass.turn(rope_index, row), vector);
 }
 
+// Null unless the step is watched, and this layer sees every position.
+float* SelfAttention::room_for_weights(const Pass& pass) const {
+  if (!pass.step.attention || !pass.count()) return nullptr;
+  std::vector<float>& weights = *pass.step.attention;
+  const long length = pass.rows[0].position + 1, used = weights.size();
+  if (window && length > window) return nullptr;
+  weights.resize(used + heads.query_heads * length);
+  return weights.data() + used;
+}
+
 void SelfAttention::mix(const Pass& pass, float* queries, float* results) const {
   std::vector<QuerySet> sets;
   std::vector<long> first_rows;
@@ -104,6 +115,7 @@ void SelfAttention::mix(const Pass& pass, float* queries, float* results) const 
     sets.back().tokens++;
   }
   const bool looks_ahead = sees_whole_images && !pass.step.horizons.empty();
+  float* weights = room_for_weights(pass);
   attend(pass.pool, heads, sets, [&](long set, long token, long head) {
     const long r = first_rows[set] + token, index = r * heads.query_heads + head;
     const Pass::Row& row = pass.rows[r];
@@ -114,9 +126,13 @@ void SelfAttention::mix(const Pass& pass, float* queries, float* results) const 
         looks_ahead ? std::clamp<long>(pass.step.horizons[row.token], next, segment.position + segment.tokens)
                     : next;
     orient(pass, row, query_norm, queries + index * query_stride());
-    return Query{
-        queries + index * query_stride(),     results + index * head_dim, first - base, end - base, nullptr,
-        sinks.empty() ? kNoSink : sinks[head]};
+    return Query{queries + index * query_stride(),
+                 results + index * head_dim,
+                 first - base,
+                 end - base,
+                 nullptr,
+                 sinks.empty() ? kNoSink : sinks[head],
+                 weights ? weights + head * next + first : nullptr};
   });
 }
 

@@ -33,6 +33,7 @@ struct SelfAttention {
   void project(Pass&, const float* x, float* queries) const;
   void store(const Pass&, const Pass::Row&, float* keys, float* values) const;
   void orient(const Pass&, const Pass::Row&, const std::optional<Norm>&, float* vector) const;
+  float* room_for_weights(const Pass&) const;
   void mix(const Pass&, float* queries, float* results) const;
 };
 

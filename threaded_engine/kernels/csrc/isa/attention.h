@@ -114,8 +114,10 @@ void attend(const AttentionTask& task, float* scratch) {
     }
   }
   for (long r = 0; r < rows; r++) {
-    float* result = task.queries[r].result;
-    for (long d = 0; d < task.value_dim; d++) result[d] = results[r * padded_dim + d] * normalisers[r];
+    const Query& query = task.queries[r];
+    for (long d = 0; d < task.value_dim; d++) query.result[d] = results[r * padded_dim + d] * normalisers[r];
+    for (long k = query.first; query.weights && k < query.end; k++)
+      query.weights[k - query.first] = scores[r * stride + k - skipped] * normalisers[r];
   }
 }
 

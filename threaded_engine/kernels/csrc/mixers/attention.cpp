@@ -30,7 +30,8 @@ void DenseAttention::run(Pool& pool, float* result) const {
                  0,
                  causal ? std::max(0L, key_count - query_count + token + 1) : key_count,
                  mask.data ? mask.at(b, head, token) : nullptr,
-                 sinks ? sinks[head] : kNoSink};
+                 sinks ? sinks[head] : kNoSink,
+                 nullptr};
   });
 }
 

@@ -14,6 +14,9 @@ struct Rope {
   float scale;                 // of the positions
   float gain = 1;              // of the rotated dimensions, as in YaRN
   std::vector<int> axes = {};  // the axis that turns each pair; empty if there is only one
+  // It takes the tokens of an abridged prompt to be side by side. A window would otherwise meet distances
+  // that it was never trained on.
+  bool closes_gaps = false;
 
   bool operator==(const Rope&) const = default;
   long pairs() const { return periods.size(); }

@@ -1,0 +1,44 @@
+"""The weights of a model's attention, which its own code never keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Watch:
+    """Of one token, in each layer that sees all `length` positions."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._layers = length, list[mx.array]()
+
+    def attend(
+        self, attend: Callable[..., mx.array], stock: Any, q: mx.array, k: mx.array, v: Any, **options: Any
+    ) -> mx.array:
+        if k.shape[2] == self._length:
+            self._layers.append(_weights(q, k, **options))
+        return attend(stock, q, k, v, **options)
+
+    def weights(self) -> NDArray[np.float32]:
+        """A row for each head."""
+        if not self._layers:
+            return np.empty((0, self._length), np.float32)
+        mx.eval(weights := mx.concatenate(self._layers))
+        return np.asarray(weights)
+
+
+def _weights(
+    q: mx.array, k: mx.array, *, scale: float, mask: Any = None, sinks: mx.array | None = None, **_: Any
+) -> mx.array:
+    """(heads, positions), of the last query."""
+    (_, heads, _, _), (_, key_heads, length, dims) = q.shape, k.shape
+    grouped = q[0, :, -1].reshape(key_heads, -1, dims).astype(mx.float32) * scale
+    scores = (grouped @ k[0].astype(mx.float32).swapaxes(1, 2)).reshape(heads, length)
+    if isinstance(mask, mx.array):
+        last = mx.broadcast_to(mask, (*q.shape[:3], length))[0, :, -1]
+        scores = mx.where(last, scores, -mx.inf) if last.dtype == mx.bool_ else scores + last
+    if sinks is not None:
+        scores = mx.concatenate([scores, sinks[:, None]], axis=1)
+    return mx.softmax(scores, axis=1)[:, :length]

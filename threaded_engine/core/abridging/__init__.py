@@ -1,0 +1,1 @@
+"""SpecPrefill: a draft model picks the parts of a long prompt that the model reads."""
