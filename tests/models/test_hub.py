@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 from huggingface_hub.utils._http import default_client_factory
 
-from support import mtp_heads
+from support import loras, mtp_heads
 from support.tiny_gguf import File
 from threaded_engine import ConfigError, Engine
 from threaded_engine.backend.loading.checkpoints import fetch
@@ -183,3 +183,16 @@ def test_a_gguf_that_is_not_there_or_cannot_run_is_refused_before_any_download(
     with pytest.raises(ConfigError, match=said):
         fetch(model)
     assert quants.downloaded == []
+
+
+def test_an_adapter_is_downloaded_without_the_rest_of_its_training(hub, tiny, tmp_path):
+    files = {path.name: path.read_bytes() for path in loras.peft(tmp_path / "lora", tiny()).adapter.iterdir()}
+    hub.commits[NEW] = files | {"optimizer.pt": b"large"}
+    for _ in range(2):
+        hub.asked = 0
+        with Engine(tiny(), adapters={"a": "org/model"}) as engine:
+            bare, adapted = (
+                engine.generate("Hi", adapter=name, max_tokens=0, prompt_logprobs=0) for name in (None, "a")
+            )
+        assert abs(adapted.prompt_logprobs[1].logprob - bare.prompt_logprobs[1].logprob) > 0.01
+    assert (sorted(hub.downloaded), hub.asked) == (sorted(files), 0)
