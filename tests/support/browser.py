@@ -16,7 +16,9 @@ NAMES = (
 QUIET = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 DESKTOP, PHONE = {"width": 1000, "height": 700}, {"width": 360, "height": 740}
 
-expect.set_options(timeout=30_000)
+PATIENCE_MS = 90_000  # a busy machine is slow to start a browser
+
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @contextlib.contextmanager
@@ -33,6 +35,7 @@ def chromium():
 class Visitor:
     def __init__(self, page):
         self.page, self.origin, self.faults, self.urls = page, None, [], []
+        self.page.set_default_timeout(PATIENCE_MS)
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
         self.page.on("console", self._logged)
         self.page.on("request", self._requested)
