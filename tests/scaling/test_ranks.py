@@ -107,6 +107,17 @@ def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny
     assert [rank.wait(60) for rank in ranks] == [0] * 3
 
 
+def test_ranks_read_an_abridged_prompt_as_one_process_does(launch, start, tiny):
+    model, prompt = str(tiny()), "".join(map(str, range(130)))
+    config = {"additional_models": [model], "specprefill_keep": 0.3, "specprefill_threshold": 200}
+    leader, _ = launch(model, 2)
+    assert evaluate(leader, f"engine.update(**{config})") is None
+    ((_, logprobs),) = evaluate(leader, f"ask([{prompt!r}], 2)")
+    alone = start(model, **config).run(prompt, max_tokens=2, logprobs=True)
+    assert evaluate(leader, "engine.metrics()['skipped_tokens']") == alone.skipped_tokens > 0
+    assert logprobs == pytest.approx([entry.logprob for entry in alone.logprobs], abs=0.02)
+
+
 @pytest.mark.parametrize("blow", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_lost_rank_ends_requests_with_an_error_and_nothing_hangs(launch, tiny, blow):
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}

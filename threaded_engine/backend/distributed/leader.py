@@ -160,7 +160,8 @@ class _LeadingRunner:
 
     def launch(self, rows: Sequence[Row]) -> Results:
         sent = [
-            [row.cache, row.start, row.tokens, row.wanted, row.tentative, row.prompt.gaps] for row in rows
+            [row.cache, row.start, row.tokens, row.wanted, row.tentative, [*map(list, row.prompt.gaps)]]
+            for row in rows
         ]
         with self._leader.ordering("step", self._number, sent):
             with self._leader.link.watched():
