@@ -8,6 +8,7 @@ import pytest
 
 from support import tiny_retrievers
 from support.real_models import EMBEDDER, REFERENCE, RERANKER, needs_kernels
+from support.server import Server
 from support.tiny_gguf import File
 from support.tiny_retrievers import EMBEDDERS, QUERY, RERANKERS, TEXTS, TOO_LONG, write
 from threaded_engine import ConfigError, Engine, RequestError, TokenData
@@ -47,13 +48,27 @@ def test_a_reranker_agrees_with_transformers(name, kernels, tmp_path):
             assert [engine.rerank(QUERY, [each], truncate=True)[0] for each in documents] == scores
 
 
+def assert_as_transformers(vectors, scores):
+    assert cosines(vectors, [case["embedding"] for case in REAL["cases"]]).min() > 0.9995
+    np.testing.assert_allclose(logits(scores), [case["logit"] for case in REAL["cases"]], atol=0.1)
+
+
 def test_real_weights_agree_with_transformers(kernels):
-    texts, expected = zip(*((case["text"], case["embedding"]) for case in REAL["cases"]), strict=True)
+    texts = [case["text"] for case in REAL["cases"]]
     with Engine(EMBEDDER, models={"judge": {"model": RERANKER}}) as engine:
         vectors, scores = engine.embed(texts), engine.rerank(REAL["query"], texts)
     assert (vectors.dtype, vectors.shape) == (np.float32, (4, 384))
-    assert cosines(vectors, expected).min() > 0.9995
-    np.testing.assert_allclose(logits(scores), [case["logit"] for case in REAL["cases"]], atol=0.1)
+    assert_as_transformers(vectors, scores)
+
+
+@needs_kernels
+def test_real_weights_agree_over_http():
+    texts = [case["text"] for case in REAL["cases"]]
+    with Server(EMBEDDER, "--set", f"models.judge.model={RERANKER}") as server:
+        embedded = server.openai.embeddings.create(model=EMBEDDER, input=texts).data
+        ranked = server.http.post("/v1/rerank", json={"query": REAL["query"], "documents": texts}).json()
+    scores = {each["index"]: each["relevance_score"] for each in ranked["results"]}
+    assert_as_transformers([each.embedding for each in embedded], [scores[i] for i in range(len(texts))])
 
 
 @needs_kernels
