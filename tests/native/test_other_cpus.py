@@ -1,37 +1,47 @@
 """The kernels of instruction sets that this machine lacks, under emulation."""
 
+import hashlib
 import os
 import platform
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "threaded_engine/kernels/csrc"
-COMMON = [source for part in ("base", "weights", "mixers") for source in (SOURCES / part).glob("*.cpp")]
+BUILDS = HERE.parents[1] / "build/emulation"
+COMMON = sorted(path for part in ("base", "weights", "mixers") for path in (SOURCES / part).glob("*.cpp"))
 
-pytestmark = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="these emulate on x86-64 Linux"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="these emulate on x86-64 Linux"
+    ),
+    pytest.mark.timeout(600),
+]
+
+
+def compiled(compiler, source, flags):
+    """Objects are kept from run to run, by all that goes into them."""
+    command = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", "-Wno-psabi", f"-I{SOURCES}", *flags]
+    inputs = [subprocess.check_output([*command, *step]) for step in (["--version"], ["-E", source])]
+    kept = BUILDS / f"{source.stem}-{hashlib.sha256(repr([command, inputs]).encode()).hexdigest()[:16]}.o"
+    if not kept.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        subprocess.run([*command, "-c", source, "-o", kept.with_suffix(".partial")], check=True)
+        kept.with_suffix(".partial").replace(kept)
+    return kept
 
 
 def build(compiler, folder, tables, flags):
-    command = [compiler, "-std=c++20", "-O1", "-ffp-contract=off", "-Wno-psabi", f"-I{SOURCES}"]
-    jobs = [
-        subprocess.Popen(
-            [*command, f"-DTE_ISA={name}", *own, "-c", SOURCES / "isa/table.cpp", "-o", folder / f"{name}.o"]
-        )
-        for name, own in tables.items()
-    ]
-    assert [job.wait() for job in jobs] == [0] * len(jobs)
-    program = folder / "selftest"
-    subprocess.run(
-        [*command, *flags, HERE / "selftest.cpp", *COMMON, *folder.glob("*.o"), "-pthread", "-o", program],
-        check=True,
-    )
-    return program
+    jobs = [(SOURCES / "isa/table.cpp", [f"-DTE_ISA={name}", *own]) for name, own in tables.items()]
+    jobs += [(source, flags) for source in [HERE / "selftest.cpp", *COMMON]]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(lambda job: compiled(compiler, *job), jobs))
+    subprocess.run([compiler, *flags, *objects, "-pthread", "-o", folder / "selftest"], check=True)
+    return folder / "selftest"
 
 
 def passes(command, isa):
