@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ...kernels import slicing
 from .layers import Unbatchable, class_name, launches
 from .shifted import spans_gaps
 from .slots import Piece, shifts_of
@@ -59,7 +60,7 @@ class AttentionView:
         )
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[RowArrays, RowArrays]:
-        if self._launches:
+        if self._launches and not slicing.active():
             mx.async_eval(keys, values)
         news = zip(self.caches, self.batch.split(keys), self.batch.split(values), strict=True)
         all_keys, all_values = zip(*(cache.update_and_fetch(k, v) for cache, k, v in news), strict=True)
