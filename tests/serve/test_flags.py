@@ -129,6 +129,16 @@ def test_a_higher_log_level_hides_the_load(command_line, requests, capsys):
     assert "Load" not in capsys.readouterr().err
 
 
+def test_a_server_whose_engine_cannot_start_ends(command_line, capfd, monkeypatch):
+    def create():
+        raise ImportError("a broken install")
+
+    monkeypatch.setattr(ThreadedEngine, "create", create)
+    with pytest.raises(ImportError, match="a broken install"):
+        command_line("serve", "a", "--port", 0)
+    assert "listening on" in capfd.readouterr().err
+
+
 def test_no_command_of_the_chat_reaches_the_model(command_line, requests, capsys, monkeypatch):
     lines = ["/help", "/hlep", " /set x 1", "/", "/clear all", "one", "//tmp", "/clear", "/a/b", "// c"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join([*lines, "/exit", "never"])))

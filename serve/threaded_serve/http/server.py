@@ -67,7 +67,7 @@ async def serve(
     watched: Watched | None,
     drain_seconds: float,
 ) -> None:
-    """Returns after a signal. Raises EngineError if the first load fails."""
+    """Returns after a signal. Raises what the first load raises."""
     loop, stopping, hurrying = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, lambda: (hurrying if stopping.is_set() else stopping).set())
@@ -91,7 +91,7 @@ async def serve(
             await engine.start()
             if watched:
                 await _watch(engine, watched)
-        except EngineError:
+        except Exception:  # or requests would wait for this load for ever
             stopping.set()
             raise
         service.intake.starting = False
