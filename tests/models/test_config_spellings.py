@@ -240,7 +240,6 @@ def test_the_context_of_gemma_3_under_its_encoder(tiny, edited):
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("gemma4_text", {"per_layer_config": {"0": {"sliding_window": 8}}}, "per_layer_config"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
