@@ -4,6 +4,7 @@ import json
 
 import jsonschema
 import pytest
+import tokenizers
 
 from support.host import chat
 from support.real_models import (
@@ -16,7 +17,8 @@ from support.real_models import (
     assert_matches,
     needs_kernels,
 )
-from threaded_engine import ChatData, ConfigError, Request
+from threaded_engine import ChatData, ConfigError, Request, TextData
+from threaded_engine.backend.loading.checkpoints import fetch
 
 
 def ask(host, case, prompt=None):
@@ -43,6 +45,12 @@ def test_the_text_reference_alone_and_in_one_batch_at_two_chunk_sizes(start):
             [check(host, case, request) for case, request in zip(TEXT_CASES, requests, strict=True)]
         )
     assert results == [results[0]] * 4
+
+
+def test_text_is_split_as_tokenizer_json_says(start):
+    text, host = "Steps:\n\n1. Mix   20 g", start(SMALL, lazy_load=True)
+    original = tokenizers.Tokenizer.from_file(str(fetch(SMALL).folder / "tokenizer.json"))
+    assert host.engine.tokenize(Request("r", [TextData(text)])) == original.encode(text).ids
 
 
 @pytest.mark.parametrize("kernels", ["stock"], indirect=True)

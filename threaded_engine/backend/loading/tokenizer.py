@@ -4,6 +4,7 @@ transformers still says what a folder's files mean, since its classes depart fro
 answer is kept on disk."""
 
 import functools
+import json
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,7 +13,7 @@ import xxhash
 
 from ...errors import ConfigError
 from .disk_cache import Entry, version_of
-from .folder import FolderState, description_files
+from .folder import FolderState, description_files, read_optional_json
 from .libraries import transformers
 
 _OPTIONS = ("tool_parser_type", "split_special_tokens")
@@ -73,8 +74,17 @@ def _ask_transformers(model: str, folder: Path) -> Description:
             f"{model} has a tokenizer that the tokenizers library cannot run; add a tokenizer.json"
         )
     return Description(
-        backend=tokenizer.backend_tokenizer.to_str(),
+        backend=_with_own_splitting(tokenizer.backend_tokenizer.to_str(), folder / "tokenizer.json"),
         special_tokens=dict(tokenizer.special_tokens_map),
         chat_template=tokenizer.chat_template,
         options={key: tokenizer.init_kwargs[key] for key in _OPTIONS if key in tokenizer.init_kwargs},
     )
+
+
+def _with_own_splitting(backend: str, path: Path) -> str:
+    """transformers 5 gives a byte-level tokenizer the rule of its class, such as GPT-2's, in place of the
+    one that the model was trained with. SmolLM2 then splits spaces before a digit wrongly."""
+    written = read_optional_json(path).get("pre_tokenizer") or {}
+    if any(step.get("type") == "ByteLevel" for step in written.get("pretokenizers", ())):
+        return json.dumps(json.loads(backend) | {"pre_tokenizer": written}, ensure_ascii=False)
+    return backend
