@@ -12,7 +12,7 @@ demo: $(VENV)/installed
 	$(BIN)/threaded-engine generate "What is the capital of France, and what is it known for?" --temperature 0 --max-tokens 100
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

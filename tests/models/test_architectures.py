@@ -194,5 +194,6 @@ def test_the_backend_refuses_any_other_thread(start, tiny):
 
     register_debug_func("runners", lambda: [each for each in gc.get_objects() if type(each) is MlxRunner])
     (runners,) = start(tiny()).engine.debug_call_func_on_all_worker("runners")
+    (runner,) = (each for each in runners if each._owner.is_alive())
     with pytest.raises(AssertionError, match="run_background_loop"):
-        runners[-1].new_cache()
+        runner.new_cache()

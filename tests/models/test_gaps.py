@@ -136,10 +136,10 @@ def test_a_drafts_attention_is_the_same_on_both_paths(start, tiny, monkeypatch, 
     seen, found = [], []
     monkeypatch.setattr(scorer, "salience", lambda weights: seen.append(weights) or salience(weights))
     for extension in (local.extension, lambda: None):
-        with monkeypatch.context() as patch:
-            patch.setattr(local, "extension", extension)
-            host = start(tiny(draft), **sparse(tiny, draft))
+        monkeypatch.setattr(local, "extension", extension)
+        host = start(tiny(draft), **sparse(tiny, draft))
         found.append((host.run(PROMPT, **GREEDY), np.stack(seen)))
+        host.close()
         seen.clear()
     (native, native_weights), (stock, stock_weights) = found
     assert native_weights.shape == (9, heads, len(PROMPT))

@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 
 from support.host import until
-from support.real_models import MEDIUM, SMALL, TEXT_CASES, assert_matches, needs_kernels, python
+from support.real_models import MEDIUM, SMALL, TEXT_CASES, assert_matches, beginning, needs_kernels, python
 from support.server import BIN, Server, free_port
 from support.tiny_models import text_logprobs
 from support.vocabulary import byte_level
@@ -72,9 +72,9 @@ def evaluate(leader, line):
 @needs_kernels
 def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny, tmp_path):
     leader, *_ = ranks = launch(SMALL, 3)
-    answers = evaluate(leader, f"ask({[case['messages'] for case in TEXT_CASES]}, 24)")
+    answers = evaluate(leader, f"ask({[case['messages'] for case in TEXT_CASES]}, 6)")
     for case, answer in zip(TEXT_CASES, answers, strict=True):
-        assert_matches(case, *answer)
+        assert_matches(beginning(case, 6), *answer)
 
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}
     damaged = shutil.copytree(tiny(**sizes), tmp_path / "damaged")

@@ -117,7 +117,6 @@ def test_ctrl_c_ends_a_download_that_would_take_hours(hub, command, status):
 def test_a_host_that_catches_ctrl_c_can_download_again(hub):
     script = """if True:
         from threaded_engine import Engine
-from threaded_engine.backend.loading.transfer import _Transfer
         try:
             Engine("org/slow")
         except KeyboardInterrupt:

@@ -124,7 +124,8 @@ def test_slow_requests_never_make_a_small_one_wait_for_a_thread(served, monkeypa
 def test_a_shutdown_is_quiet_when_clients_have_stopped_reading_or_writing(caplog):
     body = json.dumps({"prompt": ["x" * 8000] * 8, "echo": True, "n": 128, "stream": True, "max_tokens": 2})
     head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-    with socket.socket() as deaf, socket.socket() as mute, ScriptedServer() as server:
+    (backend := ScriptedBackend()).say("ab")
+    with socket.socket() as deaf, socket.socket() as mute, ScriptedServer(backend) as server:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         for connection, text in ((mute, body[:9]), (deaf, body)):
             connection.connect(("127.0.0.1", server.port))
