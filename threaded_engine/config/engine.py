@@ -40,15 +40,15 @@ _NO_EFFECT = "MLC-LLM's; accepted, with no effect."
 _NOT_BUILT = "MLC-LLM's; accepted only at its default."
 
 
-def _check_model(value: Any) -> str:
+def _check_location(value: Any) -> str:
     return TEXT.check(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _check_additional_model(value: Any) -> str | list[str]:
     """MLC-LLM also writes [model, model_lib]."""
     if isinstance(value, list | tuple) and len(value) == 2:
-        return [_check_model(item) for item in value]
-    return _check_model(value)
+        return [_check_location(item) for item in value]
+    return _check_location(value)
 
 
 def _check_speculative_mode(value: Any) -> str:
@@ -107,6 +107,7 @@ def _only(default: int) -> Rule:
     return Rule(check, {"const": default})
 
 
+_LOCATION = Rule(_check_location, TEXT.schema)
 _SPECULATIVE_MODES = choice("disable", "ngram", "small_draft", "mtp")
 
 
@@ -114,9 +115,7 @@ _SPECULATIVE_MODES = choice("disable", "ngram", "small_draft", "mtp")
 class EngineConfig:
     """A field left at None is inferred. docs/configuration.md gives the defaults."""
 
-    model: str | None = setting(
-        Rule(_check_model, TEXT.schema), "A Hugging Face id or a folder.", kw_only=False
-    )
+    model: str | None = setting(_LOCATION, "A Hugging Face id or a folder.", kw_only=False)
     mode: str | None = setting(
         choice("interactive", "local", "server"), "The default for max_num_sequence: 1, 4 or 128."
     )
@@ -127,7 +126,7 @@ class EngineConfig:
     )
     max_loaded_models: int | None = setting(integer(1), "How many models may be awake at once.")
     adapters: dict[str, str] | None = setting(
-        rules.by_name(Rule(_check_model, TEXT.schema), '"folder or Hugging Face id"'),
+        rules.by_name(_LOCATION, '"folder or Hugging Face id"'),
         "LoRAs of this model, by the name that requests use.",
     )
 
@@ -157,7 +156,7 @@ class EngineConfig:
         integer(-1), "How many sequences the prefix cache keeps; -1 is no limit."
     )
     prefix_cache_dir: str | None = setting(
-        Rule(_check_model, TEXT.schema), "A folder that keeps the prefix cache across sleep and restarts."
+        _LOCATION, "A folder that keeps the prefix cache across sleep and restarts."
     )
     prefix_cache_disk_max_bytes: int | None = setting(integer(0), "The size of that folder.")
 

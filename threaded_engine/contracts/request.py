@@ -211,12 +211,16 @@ def _check_text(text: object, name: str, kind: Any) -> None:
         raise RequestError(f"{name} must be a string, not {type(text).__name__}")
     if isinstance(text, str):
         limits.TEXT.check(len(text), name)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"{name} is not valid Unicode: a lone surrogate at character {error.start}"
-            ) from None
+        require_unicode(text, name)
+
+
+def require_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{name} is not valid Unicode: a lone surrogate at character {error.start}"
+        ) from None
 
 
 def _check_reading(truncate: object, prompt_name: object) -> None:

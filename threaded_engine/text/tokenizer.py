@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from ..errors import RequestError
+from ..contracts.request import require_unicode
 from .scanning import Markers
 from .windows import WINDOW, placed_tokens
 
@@ -96,7 +96,7 @@ class Tokenizer:
         if _OPEN not in text:
             yield from self.encode(text)
             return
-        _require_unicode(text)
+        require_unicode(text, "the prompt")
         position = 0  # just after the last added token
         stretch = array("i")  # the tokens since then
         for token, start, end in itertools.chain(placed_tokens(self.backend, text), [(-1, len(text), 0)]):
@@ -163,7 +163,7 @@ class Tokenizer:
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str) -> Iterator[int]:
-    _require_unicode(text)
+    require_unicode(text, "the prompt")
     if len(text) <= WINDOW:
         return iter(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
     shared: dict[int, int] = {}  # a list of ids is a quarter of the size if equal ones are one object
@@ -178,12 +178,3 @@ def _reveal(text: str) -> str:
     return _DISGUISED.sub(
         lambda match: bytes.fromhex(match[1][: len(match[1]) // 2 * 2]).decode(errors="replace"), text
     )
-
-
-def _require_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"the prompt is not valid Unicode: a lone surrogate at character {error.start}"
-        ) from None

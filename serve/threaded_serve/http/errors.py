@@ -31,6 +31,10 @@ class ApiError(Exception):
         self.message = message.encode(errors="replace").decode()
 
     @classmethod
+    def no_such_model(cls, problem: str) -> "ApiError":
+        return cls(404, problem, param="model", code="model_not_found")
+
+    @classmethod
     def of(cls, error: "EngineError | ApiError") -> "ApiError":
         if isinstance(error, ApiError):
             return error
@@ -39,7 +43,7 @@ class ApiError(Exception):
             problem, advised, _ = str(error).partition("; call reload()")
             return cls(503, problem + (_HOW_TO_LOAD if advised else ""), code=error.code)
         if isinstance(error, RequestError) and error.code == "model_not_found":
-            return cls(404, str(error), param="model", code=error.code)
+            return cls.no_such_model(str(error))
         if isinstance(error, RequestError):
             return cls(429 if isinstance(error, OverloadedError) else 400, str(error), code=error.code)
         return cls(400 if isinstance(error, ConfigError) else 503, str(error))

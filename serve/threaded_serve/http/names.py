@@ -35,9 +35,5 @@ def look_up(config: EngineConfig | None, name: str | None) -> Named | None:
     known = names(config)
     if name and name not in known and config and config.models:
         listed = ", ".join(map(repr, known))
-        raise no_such_model(f"there is no model named {name[:200]!r}; the models are {listed}")
+        raise ApiError.no_such_model(f"there is no model named {name[:200]!r}; the models are {listed}")
     return known.get(name or "")
-
-
-def no_such_model(problem: str) -> ApiError:
-    return ApiError(404, problem, param="model", code="model_not_found")

@@ -1,7 +1,5 @@
 """Puts an adapter on a loaded model, and checks that the model's own code will honour it."""
 
-import time
-
 import mlx.core as mx
 
 from ...contracts.backend import Sliced
@@ -9,24 +7,22 @@ from ...errors import ConfigError
 from ..execution.forward import Forward, GeneralForward
 from ..execution.network import Network
 from ..execution.trial import Trial, feed
+from ..loading.crew import Crew
 from ..state.slots import Slot
 from .applying import Attached
 from .formats import MERGE_IT
 from .placing import place
 from .reading import Lora
 
-_SLICE_SECONDS = 0.02
 _SEEN, _NEXT = [[1, 2], [3], [4]], [[5], [6], [7]]
 _TOLERANCE = 5e-2  # above rounding, and far below what a row with another's adapter shows
 
 
 def attach(lora: Lora, network: Network, forward: Forward) -> Sliced[Attached]:
-    attached, deadline = Attached(native=network.native), time.perf_counter() + _SLICE_SECONDS
+    attached, crew = Attached(native=network.native), Crew()
     for placed in place(lora, network.model):
         attached.add(placed)
-        if time.perf_counter() > deadline:
-            yield
-            deadline = time.perf_counter() + _SLICE_SECONDS
+        yield from crew.pause()
     language = {id(module) for module in network.language_model.modules()}
     attached.unreached = {path for path, site in attached.sites.items() if id(site.module) in language}
     if len(attached.unreached) < len(attached.sites):

@@ -107,17 +107,15 @@ class CacheKeeper:
         restored = (yield from self._saved.restore(find)) if self._saved else None
         cache, length, pages, seen = self._best_source(sequence)
         if restored:
-            (cache, length), pages = restored, ()
-        else:
-            cache = self._runner.new_cache() if cache is None else self._runner.fork(cache, length)
-        sequence.cache, sequence.computed, sequence.pages = cache, length, pages
-        if restored:
+            sequence.cache, sequence.computed, sequence.pages = *restored, ()
             self._remember(sequence)
         else:
+            sequence.cache = self._runner.new_cache() if cache is None else self._runner.fork(cache, length)
+            sequence.computed, sequence.pages = length, pages
             self.prefixes.touch(sequence.keys(length))
         if self._saved:
-            self._saved.touch(sequence.keys(length))
-        sequence.await_image(length)
+            self._saved.touch(sequence.keys(sequence.computed))
+        sequence.await_image(sequence.computed)
         self._plan_pauses(sequence, seen)
 
     def _worth_reading(self, sequence: Sequence, saved: PrefixCache) -> Match | None:

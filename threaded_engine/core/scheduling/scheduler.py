@@ -79,7 +79,6 @@ class Caches(Protocol[T_contra]):
 class Plan(Generic[T]):
     usage: Usage
     preempted: list[T] = field(default_factory=list)
-    admitted: list[T] = field(default_factory=list)
     decodes: list[T] = field(default_factory=list)
     prefills: list[tuple[T, int]] = field(default_factory=list)  # each with the end of its chunk
     spare_tokens: int = 0  # of the step's budget
@@ -224,7 +223,6 @@ class Scheduler(Generic[T]):
                 break
             self._queue.admit(ticket)
             self.running.append(ticket)
-            plan.admitted.append(ticket)
             plan.usage.add(ticket.length, ticket.pages)
             self._on_start(ticket)
             self._cut_chunk(ticket, limits, plan)

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 from threaded_engine import EngineConfig
 
+from ..errors import ApiError
 from ..fields import Json
-from ..names import Named, look_up, names, no_such_model
+from ..names import Named, look_up, names
 
 
 def model_list(config: EngineConfig | None, created: int) -> Json:
@@ -16,7 +17,7 @@ def model_list(config: EngineConfig | None, created: int) -> Json:
 
 def find_model(config: EngineConfig | None, name: str | None, created: int) -> Json:
     if config is None:
-        raise no_such_model("there is no such model; no model is loaded")
+        raise ApiError.no_such_model("there is no such model; no model is loaded")
     return _entry(look_up(config, name) or names(config)[str(config.model)], created)
 
 
