@@ -8,6 +8,12 @@ import pytest
 
 from support.real_models import needs_kernels
 from support.tiny_models import PUBLISHED, PUBLISHED_VISION, assert_greedy, text_logprobs
+from threaded_engine.backend.execution.fused import fuse_unchecked
+from threaded_engine.backend.execution.network import Network
+from threaded_engine.backend.execution.trial import feed, feed_in_slices
+from threaded_engine.backend.loading.checkpoints import fetch
+from threaded_engine.backend.loading.crew import finish
+from threaded_engine.backend.state.slots import Slot
 from threaded_engine.kernels.fusion import families
 
 pytestmark = needs_kernels
@@ -67,6 +73,18 @@ def test_the_bits_depend_on_the_request_alone(start, tiny, kind, quantization):
 
     host.reload(folder, quantization=quantization, max_total_sequence_length=400, prefix_cache_mode="disable")
     assert [bits(output) for output in together(host, prompts)] == alone
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "lfm2"])
+def test_a_step_that_a_load_cuts_into_slices_has_the_same_bits(tiny, kind, kernel_pool):
+    network = Network(fetch(str(tiny(kind))), native=True)
+    finish(network.materialise(0, 1))
+    forward, runs = fuse_unchecked(network), [prompt_of(70), prompt_of(3)]
+    whole, cut = ([Slot(forward.new_cache()) for _ in runs] for _ in range(2))
+    for wanted in (False, True, True):
+        expected = feed(forward, whole, runs, wanted=wanted)
+        found = finish(feed_in_slices(forward, cut, runs, 100, wanted=wanted))
+        assert mx.array_equal(found, expected) if wanted else found is None
 
 
 @pytest.mark.parametrize("kind", TEXT)

@@ -236,9 +236,9 @@ def attending(window=0):
 
 def test_pages_outlive_a_step_that_is_not_yet_evaluated():
     decoder, x = attending(), normal(200, 16)
-    expected = decoder(x, [decoder.new_state()], [(200, 1, 0)])
+    (expected,) = decoder(x, [decoder.new_state()], [(200, 1, 0)])
     mx.eval(expected)
-    pending = decoder(x, [state := decoder.new_state()], [(200, 1, 0)])
+    (pending,) = decoder(x, [state := decoder.new_state()], [(200, 1, 0)])
     state.truncate(0)
     del state, decoder
     assert mx.array_equal(pending, expected)

@@ -18,7 +18,7 @@ from ..state import saving_fused
 from ..state.slots import Piece, Saving, adapters_of, keep_hidden, shifts_of
 from ..vision import encoder
 from .network import Network
-from .trial import Trial, feed
+from .trial import Trial
 
 logger = logging.getLogger("threaded_engine")
 
@@ -132,7 +132,7 @@ def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Slice
         raise Unfusable("its caches do not say which layers have a sliding window")
     yield
     fused = fuse_unchecked(network)
-    found = yield from _answers(fused, trial)
+    found = yield from trial.answers(fused)
     errors = _distances(found, trial.expected)
     # A guess from the structure runs the very kernels of the model's own code, in the same order.
     if errors.max() <= _SAME:
@@ -140,19 +140,12 @@ def _fuse_and_check(network: Network, trial: Trial, masks_window: bool) -> Slice
     # Recurrences and experts add up in another order. That may move the logits about as much as
     # rounding does, and a model is asked how much that is. A median is deaf to a tie among experts.
     if is_known(network.language_model):
-        shaken = yield from _answers(
-            FusedForward(network, fused.model, lambda ids, _: _shake(fused.model.embed(ids))), trial
+        shaken = yield from trial.answers(
+            FusedForward(network, fused.model, lambda ids, _: _shake(fused.model.embed(ids)))
         )
         if np.median(errors) <= 3 * _distances(shaken, found).max():
             return fused
     raise Unfusable(f"fused, its logits would be {np.median(errors):.2%} off its own")
-
-
-def _answers(forward: FusedForward, trial: Trial) -> Sliced[mx.array]:
-    yield
-    slots = trial.start(forward)
-    yield
-    return feed(forward, slots, trial.following)
 
 
 def _shake(x: mx.array) -> mx.array:

@@ -25,12 +25,13 @@ from .verdicts import fused_verdict
 
 # Two sequences of different lengths: what each has seen, then what it is given next.
 _SEEN, _NEXT = ([11, 23, 5], [17]), ([29, 7], [13])
-_SLICE_BYTES = 256 << 20  # of weights. Not a time, so that every rank cuts the same slices.
+_SLICE_BYTES = 128 << 20  # of weights. Not a time, so that every rank cuts the same slices.
 
 
 def probe(network: Network, vocab_size: int, context: int) -> Sliced[tuple[Forward, Traits]]:
     verdict = fused_verdict(network)
     if verdict and verdict.load():
+        yield
         fused = fuse_unchecked(network)
         yield
         return fused, fused.traits(network.weight_bytes)

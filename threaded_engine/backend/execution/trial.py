@@ -18,12 +18,12 @@ class Trial(NamedTuple):
     seen: list[list[int]]  # what each sequence has read
     following: list[list[int]]  # what it is given next
     expected: mx.array  # the logits after each of those
-    slices: int = 1  # of a pass through the model's own code
+    slices: int = 1  # of a pass
 
-    def start(self, forward: Forward) -> list[Slot]:
+    def answers(self, forward: Forward) -> Sliced[mx.array]:
         slots = [Slot(forward.new_cache()) for _ in self.seen]
-        feed(forward, slots, self.seen, wanted=False)
-        return slots
+        yield from feed_in_slices(forward, slots, self.seen, self.slices, wanted=False)
+        return (yield from feed_in_slices(forward, slots, self.following, self.slices))
 
     def agrees(self, forward: Forward, slots: list[Slot], tolerance: float) -> Sliced[bool]:
         try:

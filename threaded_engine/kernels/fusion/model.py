@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import extension
+from .. import extension, slicing
 from ..layers import PackedEmbedding
 from .parts import matrix, norm, require
 
@@ -44,9 +44,11 @@ class FusedModel:
             _times(embeddings, self._description.input_gain),
             self._description.side_inputs,
         )
-        return self.decoder(
-            embeddings, *step, side=side_inputs(ids, embeddings) if side_inputs else None, **options
-        )
+        side = side_inputs(ids, embeddings) if side_inputs else None
+        stretches = self.decoder(embeddings, *step, side=side, in_stretches=slicing.active(), **options)
+        for hidden in stretches:
+            slicing.mark(hidden)
+        return hidden
 
     def logits(self, hidden: mx.array, adapters: Any = None) -> mx.array:
         divisor, cap = self._description.logit_divisor, self._description.logit_cap

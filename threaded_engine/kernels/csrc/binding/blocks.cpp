@@ -111,5 +111,5 @@ void bind_decoder(nb::module_& m) {
            "rope_positions"_a = std::vector<int>())
       .def("__call__", ops::decode, "embeddings"_a, "states"_a, "counts"_a, optional("side"),
            "rope_positions"_a = std::vector<int>(), "horizons"_a = std::vector<int>(), optional("adapters"),
-           optional("watch"));
+           optional("watch"), "in_stretches"_a = false);
 }

@@ -229,10 +229,11 @@ Array sample(const Array& logits, std::vector<DrawSettings> draws) {
               });
 }
 
-Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
-             const std::vector<SequenceState*>& states, const std::vector<std::array<long, 3>>& counts,
-             MaybeArray side, std::vector<int> rope_positions, std::vector<int> horizons, MaybeChoice choice,
-             std::optional<Watch> watch) {
+std::vector<Array> decode(const Handle<Decoder>& decoder, const Array& embeddings,
+                          const std::vector<SequenceState*>& states,
+                          const std::vector<std::array<long, 3>>& counts, MaybeArray side,
+                          std::vector<int> rope_positions, std::vector<int> horizons, MaybeChoice choice,
+                          std::optional<Watch> watch, bool in_stretches) {
   const Layout& layout = decoder.shared->layout();
   require(counts.size() == states.size(), "each state needs its counts");
   require(std::set(states.begin(), states.end()).size() == states.size(),
@@ -258,13 +259,21 @@ Array decode(const Handle<Decoder>& decoder, const Array& embeddings,
                                           watch ? watch->shared : nullptr});
   for (size_t i = 0; i < states.size(); i++)
     step->segments.push_back(states[i]->extend(counts[i][0], counts[i][1], counts[i][2]));
-  std::vector<Array> inputs{dense(embeddings)};
+  std::vector<Array> inputs(2, dense(embeddings)), results;
   if (side) inputs.push_back(dense(*side));
-  // An empty result would never be computed, and the states would stay unwritten.
-  return lazy("Decoder", {std::max(1, wanted_rows), int(layout.hidden)}, mx::float32, std::move(inputs),
-              [decoder, step, choice](Pool& pool, const Tensors& in, const Tensor& out) {
-                decoder.shared->run(pool, *step, in[0].data(), in.back().data(), out.data());
-              });
+  const size_t depth = decoder.shared->depth(), length = in_stretches ? 1 : depth;
+  for (size_t first = 0; first < depth; first += length) {
+    const Stretch stretch{first, first + length};
+    // An empty result would never be computed, and the states would stay unwritten.
+    const int count = stretch.end < depth ? rows : std::max(1, wanted_rows);
+    results.push_back(lazy(
+        "Decoder", {count, int(layout.hidden)}, mx::float32, inputs,
+        [decoder, step, choice, stretch](Pool& pool, const Tensors& in, const Tensor& out) {
+          decoder.shared->run(pool, *step, stretch, in[0].data(), in[1].data(), in.back().data(), out.data());
+        }));
+    inputs[0] = results.back();
+  }
+  return results;
 }
 
 Array guess(const Handle<Decoder>& decoder, const Array& embeddings, const Array& previous,

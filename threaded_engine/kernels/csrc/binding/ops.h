@@ -40,9 +40,12 @@ Array attention(const Array& queries, const Array& keys, const Array& values, fl
 Array sample(const Array& logits, std::vector<DrawSettings>);
 // The normed last hidden states of the wanted tokens. `counts` has each state's tokens, wanted tokens and
 // tentative tokens. The states are extended at once: evaluate the result before they are used again.
-Array decode(const Handle<Decoder>&, const Array& embeddings, const std::vector<SequenceState*>& states,
-             const std::vector<std::array<long, 3>>& counts, MaybeArray side, std::vector<int> rope_positions,
-             std::vector<int> horizons, MaybeChoice, std::optional<Watch>);
+// It is the last of the arrays. `in_stretches` puts one for each residual before it, to be evaluated in turn.
+std::vector<Array> decode(const Handle<Decoder>&, const Array& embeddings,
+                          const std::vector<SequenceState*>& states,
+                          const std::vector<std::array<long, 3>>& counts, MaybeArray side,
+                          std::vector<int> rope_positions, std::vector<int> horizons, MaybeChoice,
+                          std::optional<Watch>, bool in_stretches);
 // The hidden states of the decoder's MTP head for one more token on each sketch of a state.
 Array guess(const Handle<Decoder>&, const Array& embeddings, const Array& previous,
             const std::vector<SequenceState*>& sketches, std::vector<int> rope_positions);

@@ -11,10 +11,13 @@ class Decoder {
 
   const Layout& layout() const { return layout_; }
   bool has_head() const { return head_.has_value(); }
+  size_t depth() const { return layers_.residuals.size(); }
 
-  // Writes the normed last hidden state of each wanted token.
-  void run(Pool&, const Step&, const float* embeddings, const float* side, float* results) const;
-  // The same from the head alone, given the hidden state that comes before each token.
+  // Takes each token's `hidden` state through a stretch. The last stretch writes the normed state of each
+  // wanted token, and any other what the next one takes.
+  void run(Pool&, const Step&, Stretch, const float* hidden, const float* embeddings, const float* side,
+           float* results) const;
+  // The normed states from the head alone, given the hidden state that comes before each token.
   void guess(Pool&, const Step&, const float* embeddings, const float* previous, float* results) const;
 
  private:

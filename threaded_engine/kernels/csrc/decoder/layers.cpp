@@ -45,10 +45,12 @@ void Layers::place(Layout& layout) {
   require(writing > 0, "a decoder needs a block that mixes positions");
 }
 
-void Layers::run(Pass& pass) const {
+void Layers::run(Pass& pass, Stretch stretch) const {
   const long size = pass.layout.hidden;
   const Buffer change(pass.pool, pass.count() * size);
-  for (size_t index = 0; index < residuals.size() && pass.count(); index++) {
+  for (size_t index = stretch.first; index < stretch.end; index++) {
+    if (index == std::max(writing, stretch.first) && writers == pass.layout.writers) pass.keep_wanted_rows();
+    if (!pass.count()) return;
     const Residual& residual = residuals[index];
     residual.block.run(pass, pass.hidden, change);
     pass.each_row(size, [&](long r) {
@@ -57,9 +59,8 @@ void Layers::run(Pass& pass) const {
       if (const float scale = residual.scale; scale != 1)
         std::for_each_n(hidden, size, [=](float& x) { x *= scale; });
     });
-    if (index + 1 == writing && writers == pass.layout.writers) pass.keep_wanted_rows();
   }
-  apply(pass, final_norm, pass.hidden, pass.hidden);
+  if (stretch.end == residuals.size()) apply(pass, final_norm, pass.hidden, pass.hidden);
 }
 
 }  // namespace te

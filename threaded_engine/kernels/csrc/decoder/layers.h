@@ -29,6 +29,11 @@ struct Residual {
   float gain, scale;
 };
 
+// Some adjacent residuals.
+struct Stretch {
+  size_t first, end;
+};
+
 struct Layers {
   std::vector<Residual> residuals;
   Norm final_norm;
@@ -38,8 +43,9 @@ struct Layers {
   long writers = 0;    // of the layout, up to there
 
   void place(Layout&);
-  // Leaves the normed hidden states in the pass, which keeps only its wanted rows once the state is written.
-  void run(Pass&) const;
+  // Leaves the hidden states in the pass, which keeps only its wanted rows once the state is written.
+  // The last residual is followed by the norm.
+  void run(Pass&, Stretch) const;
 };
 
 }  // namespace te

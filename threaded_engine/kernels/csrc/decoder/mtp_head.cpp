@@ -30,7 +30,7 @@ void MtpHead::run(Pass& pass, const std::function<const float*(long)>& previous)
     hidden_norm.apply(previous(r), both + (2 * r + 1) * size);
   });
   multiply(pass.pool, pass.input(both, 2 * size), join, pass.hidden);
-  layers.run(pass);
+  layers.run(pass, {0, layers.residuals.size()});
 }
 
 }  // namespace te

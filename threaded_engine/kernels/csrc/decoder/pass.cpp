@@ -63,4 +63,9 @@ void Pass::write_results(float* results) {
   std::memcpy(results, hidden, 4 * count() * layout.hidden);
 }
 
+void Pass::write_by_token(float* results) const {
+  for (long r = 0; r < count(); r++)
+    std::copy_n(hidden + r * layout.hidden, layout.hidden, results + rows[r].token * layout.hidden);
+}
+
 }  // namespace te

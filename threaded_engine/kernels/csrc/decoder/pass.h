@@ -60,6 +60,8 @@ class Pass {
   std::vector<long> keep_wanted_rows();
   // The hidden states of those rows.
   void write_results(float* results);
+  // Each row's hidden state at its token's place, for another pass over the step to go on from.
+  void write_by_token(float* results) const;
 
   const Layout& layout;
   Pool& pool;
