@@ -24,10 +24,11 @@ struct F32Weights : FloatOperand {
   template <int Rows>
   static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
                             const std::byte* panel, Prefetcher ahead) {
-    for (long k = 0; k < w.inputs; k++, panel += kTurnBytes) {
+    RowWalk<Rows> rows(x, stride);
+    for (long k = 0; k < w.inputs; k++, panel += kTurnBytes, rows.advance(4)) {
       Floats weights[kVectors];
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Floats>(panel + v * sizeof(Floats));
-      add_outer(sums, (const float*)x + k, stride / 4, weights);
+      add_outer(sums, rows, 0, weights);
       ahead.advance<kTurnBytes>();
     }
   }
@@ -60,12 +61,13 @@ struct ExactBF16Weights : FloatOperand {
   template <int Rows>
   static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
                             const std::byte* panel, Prefetcher ahead) {
-    for (long k = 0; k < w.inputs; k += 2, panel += kTurnBytes) {
+    RowWalk<Rows> rows(x, stride);
+    for (long k = 0; k < w.inputs; k += 2, panel += kTurnBytes, rows.advance(8)) {
       Floats weights[kVectors];
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = even(panel + v * sizeof(Words));
-      add_outer(sums, (const float*)x + k, stride / 4, weights);
+      add_outer(sums, rows, 0, weights);
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = odd(panel + v * sizeof(Words));
-      add_outer(sums, (const float*)x + k + 1, stride / 4, weights);
+      add_outer(sums, rows, 1, weights);
       ahead.advance<kTurnBytes>();
     }
   }
