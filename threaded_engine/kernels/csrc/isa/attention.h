@@ -74,6 +74,11 @@ TE_INLINE float exponentiate(const Query& query, float* scores, long skipped, lo
   return total == 0 ? 0 : 1 / total;
 }
 
+TE_INLINE void scale_row(const float* x, float factor, long size, float* y) {
+  each_vector(size, [&](long i, long count)
+                        TE_INLINED { store_some(y + i, count, load_some(x + i, count) * factor); });
+}
+
 void attend(const AttentionTask& task, float* scratch) {
   const long rows = task.count, key_dim = task.key_dim, padded_dim = round_up(task.value_dim, kWidth);
   long first_seen = task.queries[0].first, end = 0;
@@ -90,8 +95,11 @@ void attend(const AttentionTask& task, float* scratch) {
   auto values_of = [&](long page) { return keys_of(page) + kPageTokens * key_dim; };
 
   for (long r = 0; r < rows; r++) {
-    for (long d = 0; d < key_dim; d++) queries[r * key_dim + d] = task.queries[r].vector[d] * task.scale;
+    __builtin_prefetch(task.queries[r].vector);
+    __builtin_prefetch(task.queries[r].result, 1);
   }
+  for (long r = 0; r < rows; r++)
+    scale_row(task.queries[r].vector, task.scale, key_dim, queries + r * key_dim);
   for (long k = 0; k < keys; k += kWidth) {
     const long page = k / kPageTokens, offset = k % kPageTokens * key_dim;
     const Half* next = page + 1 < pages ? keys_of(page + 1) : values_of(0);
@@ -115,7 +123,7 @@ void attend(const AttentionTask& task, float* scratch) {
   }
   for (long r = 0; r < rows; r++) {
     const Query& query = task.queries[r];
-    for (long d = 0; d < task.value_dim; d++) query.result[d] = results[r * padded_dim + d] * normalisers[r];
+    scale_row(results + r * padded_dim, normalisers[r], task.value_dim, query.result);
     for (long k = query.first; query.weights && k < query.end; k++)
       query.weights[k - query.first] = scores[r * stride + k - skipped] * normalisers[r];
   }

@@ -9,6 +9,8 @@ namespace {
 
 struct FloatOperand {
   static constexpr int kTileRows = kRows;
+  // At a turn. A full tile is seldom a panel's only one, so one cache line covers its share of the next.
+  template <int Rows> static constexpr long kFetchedBytes = Rows == kRows && kWidth > 16 ? 64 : 4 * kWidth;
 
   static long operand_bytes(const Panels& w) { return 4 * round_up(w.inputs, 2); }
 
@@ -24,13 +26,12 @@ struct F32Weights : FloatOperand {
   template <int Rows>
   static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
                             const std::byte* panel, Prefetcher ahead) {
-    RowWalk<Rows> rows(x, stride);
-    for (long k = 0; k < w.inputs; k++, panel += kTurnBytes, rows.advance(4)) {
+    each_turn<Rows, 1>((const float*)x, stride / 4, w.inputs, [&](const auto& cursor, int index) TE_INLINED {
       Floats weights[kVectors];
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Floats>(panel + v * sizeof(Floats));
-      add_outer(sums, rows, 0, weights);
-      ahead.advance<kTurnBytes>();
-    }
+      add_outer(sums, cursor, index, weights);
+      panel += kTurnBytes, ahead.advance<kFetchedBytes<Rows>>();
+    });
   }
 };
 
@@ -61,15 +62,14 @@ struct ExactBF16Weights : FloatOperand {
   template <int Rows>
   static TE_INLINE void add(Floats (&sums)[Rows][kVectors], const Panels& w, const std::byte* x, long stride,
                             const std::byte* panel, Prefetcher ahead) {
-    RowWalk<Rows> rows(x, stride);
-    for (long k = 0; k < w.inputs; k += 2, panel += kTurnBytes, rows.advance(8)) {
+    each_turn<Rows, 2>((const float*)x, stride / 4, w.inputs, [&](const auto& cursor, int index) TE_INLINED {
       Floats weights[kVectors];
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = even(panel + v * sizeof(Words));
-      add_outer(sums, rows, 0, weights);
+      add_outer(sums, cursor, index, weights);
       TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = odd(panel + v * sizeof(Words));
-      add_outer(sums, rows, 1, weights);
-      ahead.advance<kTurnBytes>();
-    }
+      add_outer(sums, cursor, index + 1, weights);
+      panel += kTurnBytes, ahead.advance<kFetchedBytes<Rows>>();
+    });
   }
 };
 

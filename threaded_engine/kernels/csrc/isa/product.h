@@ -53,7 +53,9 @@ __attribute__((noinline)) void write_partly(const float* tile, long rows, const 
 template <class Weights, int Rows>
 __attribute__((noinline)) void product_tile(const Panels& w, const std::byte* x, long stride,
                                             const std::byte* panel, Prefetcher ahead, const Target& to) {
-  TE_UNROLL for (int r = 0; r < Rows; r++) __builtin_prefetch(to.y + r * to.stride, 1);
+  TE_UNROLL for (int r = 0; r < Rows; r++) {
+    TE_UNROLL for (int at = 0; at < kWidth; at += 16) __builtin_prefetch(to.y + r * to.stride + at, 1);
+  }
   Floats sums[Rows][kVectors] = {};
   Weights::add(sums, w, x, stride, panel, ahead);
   if (to.bias) add_tile(sums, to.bias, 0);

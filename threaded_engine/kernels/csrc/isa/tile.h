@@ -30,49 +30,78 @@ struct Prefetcher {
   }
 };
 
-// Walks along a tile's rows of activations, with one pointer to four rows. The compiler would keep one
-// to each, and x86 has too few registers for that: it would spill them through the multipliers' ports.
-template <int Rows> struct RowWalk {
-  static constexpr int kFours = ceil_div(Rows, 4);
-  const std::byte* fours[kFours];
+// sum += weights * factor, in this order and in this register.
+TE_INLINE void accumulate(Floats& sum, Floats weights, Floats factor) {
+#if (defined(TE_AVX2) || defined(TE_AVX512)) && !defined(TE_EMULATED)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(factor));
+#else
+  sum = in_order(fma(factor, weights, sum));
+#endif
+}
+
+// AVX-512 can read and spread the factor within the same instruction.
+TE_INLINE void accumulate(Floats& sum, Floats weights, const float& factor) {
+#if defined(TE_AVX512) && !defined(TE_EMULATED)
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(factor));
+#else
+  accumulate(sum, weights, splat(factor));
+#endif
+}
+
+// A place in a tile's rows of activations, with one pointer to two rows. The compiler would keep one to
+// each, and x86 has too few registers for that.
+template <int Rows> struct RowCursor {
+  static constexpr int kPairs = ceil_div(Rows, 2);
+  const float* pairs[kPairs];
   long stride;
 
-  TE_INLINE RowWalk(const void* x, long stride) : stride(stride) {
-    TE_UNROLL for (int i = 0; i < kFours; i++) fours[i] = (const std::byte*)x + 4 * i * stride;
+  TE_INLINE RowCursor(const float* x, long stride) : stride(stride) {
+    TE_UNROLL for (int i = 0; i < kPairs; i++) pairs[i] = x + 2 * i * stride;
   }
 
-  template <class T> TE_INLINE T at(int row, int index) const {
-    return load<T>(fours[row / 4] + row % 4 * stride + index * sizeof(T));
-  }
+  TE_INLINE const float& at(int row, int index) const { return pairs[row / 2][row % 2 * stride + index]; }
 
-  TE_INLINE void advance(long bytes) {
-    TE_UNROLL for (int i = 0; i < kFours; i++) {
-      fours[i] += bytes;
-      asm("" : "+r"(fours[i]));
+  TE_INLINE void advance(long count) {
+    TE_UNROLL for (int i = 0; i < kPairs; i++) {
+      pairs[i] += count;
+      asm("" : "+r"(pairs[i]));
     }
   }
 };
 
-// sums[r][v] += x[r][index] * weights[v]
+// Calls turn(cursor, index) for every `Inputs` inputs of the rows, and moves the cursor only now and then.
+template <int Rows, int Inputs, class Turn>
+TE_INLINE void each_turn(const float* x, long stride, long depth, Turn turn) {
+  constexpr int kRun = 4;
+  RowCursor<Rows> cursor(x, stride);
+  for (; depth >= kRun; depth -= kRun, cursor.advance(kRun)) {
+    TE_UNROLL for (int index = 0; index < kRun; index += Inputs) turn(cursor, index);
+  }
+  for (; depth > 0; depth -= Inputs, cursor.advance(Inputs)) turn(cursor, 0);
+}
+
+// sums[r][v] += x[r][index] * weights[v]. Loads and instructions are both scarce, so every other row
+// spends the one, and the rest the other.
 template <int Rows>
-TE_INLINE void add_outer(Floats (&sums)[Rows][kVectors], const RowWalk<Rows>& x, int index,
+TE_INLINE void add_outer(Floats (&sums)[Rows][kVectors], const RowCursor<Rows>& x, int index,
                          const Floats (&weights)[kVectors]) {
   TE_UNROLL for (int r = 0; r < Rows; r++) {
-    Floats factor = splat(x.template at<float>(r, index));
-    TE_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = in_order(fma(factor, weights[v], sums[r][v]));
+    const Floats factor = splat(x.at(r, index));
+    TE_UNROLL for (int v = 0; v < kVectors; v++) {
+      r % 2 ? accumulate(sums[r][v], weights[v], factor) : accumulate(sums[r][v], weights[v], x.at(r, index));
+    }
   }
 }
 
 template <int Rows>
 TE_INLINE void add_halves_product(Floats (&sums)[Rows][kVectors], const float* x, long x_stride,
                                   const Half* halves, long halves_stride, long depth, Prefetcher ahead) {
-  RowWalk<Rows> rows(x, 4 * x_stride);
-  for (long k = 0; k < depth; k++, halves += halves_stride, rows.advance(4)) {
+  each_turn<Rows, 1>(x, x_stride, depth, [&](const auto& cursor, int index) TE_INLINED {
     Floats weights[kVectors];
     TE_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_halves(halves + v * kLanes);
-    add_outer(sums, rows, 0, weights);
-    ahead.advance<2 * kWidth>();
-  }
+    add_outer(sums, cursor, index, weights);
+    halves += halves_stride, ahead.advance<2 * kWidth>();
+  });
 }
 
 template <int Rows> TE_INLINE void add_tile(Floats (&sums)[Rows][kVectors], const float* from, long stride) {

@@ -1,6 +1,16 @@
 #include "mixers/attention.h"
 
 namespace te {
+namespace {
+
+// A head's vectors may lie too far apart for the CPU to foresee them.
+constexpr long kFetchedAhead = 4;
+
+void prefetch(const float* vector, long size) {
+  for (long at = 0; at < size; at += 16) __builtin_prefetch(vector + at);
+}
+
+}  // namespace
 
 // Keys and values are first put into pages, so this gives the very bits of the fused decoder.
 void DenseAttention::run(Pool& pool, float* result) const {
@@ -15,7 +25,8 @@ void DenseAttention::run(Pool& pool, float* result) const {
     const long page = index % page_count, head = index / page_count;
     const long b = head / heads.key_heads, h = head % heads.key_heads;
     for (long k = page * kPageTokens; k < std::min(key_count, (page + 1) * kPageTokens); k++) {
-      const long source = (k + oldest) % key_count;
+      const long source = (k + oldest) % key_count, later = std::min(source + kFetchedAhead, key_count - 1);
+      prefetch(keys.at(b, h, later), heads.key_dim), prefetch(values.at(b, h, later), heads.value_dim);
       kernels().store_position(pages[page] + head * head_halves, k % kPageTokens, keys.at(b, h, source),
                                heads.key_dim, values.at(b, h, source), heads.value_dim);
     }
