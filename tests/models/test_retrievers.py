@@ -78,7 +78,7 @@ def test_a_vector_has_the_same_bits_in_any_company(quantization):
     with Engine(EMBEDDER, quantization=quantization) as engine:
         alone = np.concatenate([engine.embed([text]) for text in texts])
         assert cosines(alone, [case["embedding"] for case in REAL["cases"]]).min() > 0.999
-        assert engine.get_complete_engine_config().prefill_chunk_size > 1000  # as the model is small
+        assert engine.get_complete_engine_config().prefill_chunk_size > 256  # as the model is small
         engine.update(prefill_chunk_size=4096, num_threads=3)
         crowded = engine.embed([*texts, *[TOO_LONG] * 8, *texts])  # long enough to run in slices
         np.testing.assert_array_equal(crowded[[*range(4), *range(12, 16)]], [*alone, *alone])

@@ -8,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ...kernels import extension
 from ...kernels.tables import Finder
 from ..loading.building import finder
 from ..loading.checkpoints import MlxCheckpoint
@@ -18,6 +17,7 @@ from .families import FAMILIES
 _WRAPPERS = re.compile(r"^(bert|roberta|model)\.")
 _HEADS = ("classifier.", "cls.", "dense.", "head.", "lm_head.", "pooler.", "score.")
 _OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_FEW_WEIGHTS = 1 << 16  # these stay in the CPU's caches at any width
 
 
 def build_body(checkpoint: MlxCheckpoint) -> tuple[nn.Module, Finder]:
@@ -38,11 +38,11 @@ def build_body(checkpoint: MlxCheckpoint) -> tuple[nn.Module, Finder]:
 
 
 def suit_kernels(model: nn.Module, *, rounds: bool) -> None:
-    """With `rounds`, products take bfloat16 on a CPU where that is twice as fast."""
+    """With `rounds`, large matrices are held in bfloat16, which every CPU multiplies sooner."""
     for module in model.modules():
         if type(module) is nn.Embedding:
             module.__class__ = _Rows
-        elif type(module) is nn.Linear and rounds and extension().isa().endswith("bf16"):
+        elif type(module) is nn.Linear and rounds and module.weight.size > _FEW_WEIGHTS:
             module.weight = module.weight.astype(mx.bfloat16)
 
 

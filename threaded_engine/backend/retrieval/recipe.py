@@ -22,7 +22,7 @@ _NAMED_FOR: dict[Task, re.Pattern[str]] = {
     "rerank": re.compile("qwen3.*rerank", re.IGNORECASE),
     "embed": re.compile("qwen3.*embedding", re.IGNORECASE),
 }
-_PASS_FLOPS = 25 * 10**9  # beside this much, the Python of a pass costs little
+_PASS_FLOPS = 12 * 10**9  # with less, the Python of a pass shows; with more, its arrays leave the caches
 _JUDGES_BRIEF = "Judge whether the Document meets the requirements"
 
 
