@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.host import until
+from support.paced import Turnstile
 from support.scripted import WEIGHT_BYTES
 from threaded_engine import (
     ConfigError,
@@ -16,6 +17,7 @@ from threaded_engine import (
     ThreadedEngine,
 )
 from threaded_engine.contracts.progress import download_progress
+from threaded_engine.runtime import changes
 
 pytestmark = pytest.mark.usefixtures("on_the_scripted_backend")
 
@@ -139,3 +141,17 @@ def test_a_threaded_engine_reports_updates_and_watches(tmp_path):
     assert [name for name, *_ in completed(reports)] == ["a", "b", "c"]
     with pytest.raises(EngineError, match="exited"):
         engine.watch(tmp_path / "config.json")
+
+
+def test_new_settings_wait_for_no_more_than_the_step_under_way(scripted, backend, monkeypatch):
+    monkeypatch.setattr(changes, "_QUICK_FETCH_SECONDS", 60)
+    backend.gate = Turnstile()
+    backend.gate.allow(1)
+    stream = scripted.started("a", ignore_eos=True)
+    with ThreadPoolExecutor() as pool:
+        updated = pool.submit(scripted.engine.update, stream_interval=2)
+        until(lambda: updated.done() or scripted.engine._mailbox._messages)
+        backend.gate.allow(1)
+        updated.result(60)
+    assert given(scripted.engine)["stream_interval"] == 2
+    assert stream not in scripted.finished

@@ -12,6 +12,7 @@ from ..errors import EngineError
 from .fetching import fetch_config
 from .mailbox import Change, Mailbox
 
+_QUICK_FETCH_SECONDS = 0.01  # new settings need no files, and then no step has to come in between
 _LEAVING_SECONDS = 0.6  # how long an exit waits for a download to remove its partial files
 
 
@@ -45,23 +46,26 @@ class Changes:
         self._queue.append(change)
 
     def advance(self) -> None:
-        change = self._queue[0]
         try:
-            if self._slices:
-                next(self._slices)
-            elif change.withdrawn:
-                self._finish()
-            elif change.config is None:
-                self._slices = self._core.unload()
-            elif self._fetch is None:
-                self.coming = change.config(self._mailbox.status.config)
-                self._fetch = _Fetch(self._backend, self._loads, self._mailbox, change, self.coming)
-            else:
-                self._slices, self._fetch = self._core.reload(self._fetch.result()), None
+            self._slices = self._slices or self._apply(self._queue[0])
+            next(self._slices)
         except StopIteration:
             self._finish()
         except EngineError as error:
             self._finish(error.with_traceback(None))
+
+    def _apply(self, change: Change) -> Sliced[None]:
+        if change.withdrawn:
+            return
+        if change.config is None:
+            return (yield from self._core.unload())
+        self.coming = change.config(self._mailbox.status.config)
+        self._fetch = fetch = _Fetch(self._backend, self._loads, self._mailbox, change, self.coming)
+        fetch.thread.join(_QUICK_FETCH_SECONDS)
+        while fetch.under_way:
+            yield
+        if not change.withdrawn:
+            yield from self._core.reload(fetch.result())
 
     def _finish(self, error: EngineError | None = None) -> None:
         self._fetch = self._slices = self.coming = None

@@ -123,7 +123,8 @@ class Core:
             self._current = {entry: models[entry] for entry in fetched.models}
             self._config, self._budget = fetched.config, budget
             self._publish()
-            yield
+            if leaving:
+                yield
             self._free_drained()
             budget.trim(self._models)
             self._publish_if_changed()
