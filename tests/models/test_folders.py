@@ -114,3 +114,11 @@ def test_an_image_processor_is_not_read_from_a_later_state(tiny, tmp_path):
     (folder / "processor_config.json").write_text('{"image_seq_len": 16}')
     with pytest.raises(ConfigError, match="files have changed"):
         MlxImageProcessor(checkpoint, {})
+
+
+def test_models_share_a_tokenizer_only_if_it_is_the_same(tiny, tmp_path):
+    twin = shutil.copytree(tiny(), tmp_path / "twin")
+    first = checkpoints.fetch(str(tiny())).tokenizer
+    assert checkpoints.fetch(str(twin)).tokenizer is first
+    (twin / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert checkpoints.fetch(str(twin)).tokenizer.chat_template == "{{ messages[0].content }}"

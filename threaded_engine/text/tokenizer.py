@@ -37,8 +37,6 @@ class Tokenizer:
 
     def __init__(self, pretrained: Any) -> None:
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self.special_tokens: dict[str, Any] = dict(pretrained.special_tokens_map)
         self._bos_id: int | None = pretrained.bos_token_id
         self._added = self.backend.get_added_tokens_decoder()

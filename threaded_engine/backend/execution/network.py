@@ -43,9 +43,6 @@ class Network:
             "mlx_vlm.models.cache" if self.vision else "mlx_lm.models.cache"
         )
         self._on_cpu = mx.default_device() == mx.cpu
-        routing.install()
-        if self._on_cpu:
-            routing.reroute_activation_modules(self.model)
         self._replacements: dict[str, Any] = {
             **(functions.REPLACEMENTS if native else {}),
             "scaled_dot_product_attention": functools.partial(_attention, native),
@@ -55,6 +52,10 @@ class Network:
         self, bits: int, threads: int, shard: Callable[["Network"], None] | None = None
     ) -> Sliced[None]:
         """With `bits`, quantises the language model. `shard` leaves only one rank's share of it."""
+        routing.install()
+        if self._on_cpu:
+            routing.reroute_activation_modules(self.model)
+        yield
         reading = weights.Reading(
             self.checkpoint, self.find_table, Crew(threads, in_step=bool(shard)), not shard
         )

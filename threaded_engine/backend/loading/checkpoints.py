@@ -22,7 +22,7 @@ from .folder import FolderState, model_files, read_index, read_json, read_option
 from .gguf.names import parts_of
 from .gguf.reading import read_model
 from .sources import Contents, Safetensors, WeightSource
-from .tokenizer import ModelTokenizer, describe_folder
+from .tokenizer import describe_folder, tokenizer_for
 from .translation import Translation, translate
 
 logger = logging.getLogger("threaded_engine")
@@ -111,7 +111,7 @@ def _inspect(
     written, generation, describe_tokenizer, weights = contents
     vision = _sees(written, weights.shapes)
     translation = _translate(model, folder, written, vision, weights.shapes)
-    tokenizer = ModelTokenizer(describe_tokenizer())
+    tokenizer = tokenizer_for(describe_tokenizer())
     # As written: a family's default end token need not be one of this tokenizer's.
     sources = (generation, written, written.get("text_config") or written.get("llm_config") or {})
     end_tokens = _flatten([*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id])

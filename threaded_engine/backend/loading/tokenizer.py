@@ -5,9 +5,11 @@ answer is kept on disk."""
 
 import functools
 import json
+import weakref
 from pathlib import Path
 from typing import Any, TypedDict
 
+import orjson
 import tokenizers
 import xxhash
 
@@ -27,12 +29,14 @@ class Description(TypedDict):
 
 
 class ModelTokenizer:
-    """What the engine uses of a fast tokenizer of transformers, under the same names."""
+    """What the engine uses of a fast tokenizer of transformers, under the same names. It never changes."""
 
     def __init__(self, described: Description) -> None:
         self.backend_tokenizer = backend = tokenizers.Tokenizer.from_str(described["backend"])
         self.special_tokens_map, self.init_kwargs = described["special_tokens"], described["options"]
         self.chat_template = described["chat_template"]
+        backend.no_truncation()
+        backend.no_padding()
         backend.encode_special_tokens = bool(self.init_kwargs.get("split_special_tokens"))
         self.bos_token_id, self.eos_token_id = (
             backend.token_to_id(token) if (token := self.special_tokens_map.get(role)) else None
@@ -45,6 +49,15 @@ class ModelTokenizer:
 
     def get_added_vocab(self) -> dict[str, int]:
         return {added.content: i for i, added in self.backend_tokenizer.get_added_tokens_decoder().items()}
+
+
+_in_use = weakref.WeakValueDictionary[bytes, ModelTokenizer]()
+
+
+def tokenizer_for(described: Description) -> ModelTokenizer:
+    """The models of a family share one: making it holds the GIL, and so stalls every stream."""
+    key = xxhash.xxh3_128_digest(orjson.dumps(described))
+    return _in_use.get(key) or _in_use.setdefault(key, ModelTokenizer(described))
 
 
 def describe_folder(model: str, folder: Path, state: FolderState) -> Description:
