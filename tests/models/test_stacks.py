@@ -4,12 +4,14 @@ import io
 import random
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 from support.tiny_models import assert_greedy, text_logprobs
 from threaded_engine.backend import local
 from threaded_engine.backend.execution.network import Network
 from threaded_engine.backend.execution.runner import MlxRunner
+from threaded_engine.backend.loading import stock_weights
 from threaded_engine.backend.state import stacked_layers, stacks
 
 GREEDY = {"ignore_eos": True, "logprobs": True}
@@ -114,6 +116,18 @@ def test_a_steps_operations_do_not_grow_with_the_batch(start, tiny, monkeypatch,
         if size == 3:
             few = max(counts[3], key=counts[3].count)
     assert 0 < max(counts[12], key=counts[12].count) <= few * 1.05
+
+
+def test_a_matrix_is_transposed_once_and_not_copied():
+    model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 256, bias=False)), mx.ones((3, 512))
+    mx.eval(x, expected := model(x))
+    mx.synchronize()
+    before = mx.get_active_memory()
+    stock_weights.keep_transposes(model)
+    assert mx.get_active_memory() <= before
+    mx.export_to_dot(graph := io.StringIO(), found := model(x))
+    assert "Transpose" not in graph.getvalue()
+    assert mx.array_equal(found, expected)
 
 
 def test_short_sequences_are_not_padded_to_a_long_one(start, tiny, monkeypatch):

@@ -13,6 +13,23 @@ from .gguf.blocks import for_stock
 _PIECE_WEIGHTS = 1 << 20
 
 
+class Linear(nn.Linear):
+    """Keeps the transposed view of its weight, which would otherwise be an operation in every step."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.addmm(self["bias"], x, self.transposed) if "bias" in self else x @ self.transposed
+
+
+def keep_transposes(model: nn.Module) -> None:
+    """Once its weights are final."""
+    views = []
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+            views.append(vars(module).setdefault("transposed", module.weight.T))  # thus no parameter
+    mx.eval(views)
+
+
 def read_in(module: nn.Module, table: Table, crew: Crew) -> Sliced[nn.Module]:
     """For a module whose weight is only a stand-in for the table."""
     read, dtype, pieces = table.open(), module.weight.dtype, []

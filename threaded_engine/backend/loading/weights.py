@@ -55,6 +55,7 @@ def materialise(
             container[key] = array.astype(mx.float32)
         mx.eval(container[key])
         yield from reading.crew.pause()
+    stock_weights.keep_transposes(model)
 
 
 def replace_stand_ins(model: nn.Module, reading: Reading) -> Sliced[None]:
@@ -73,8 +74,8 @@ def discard(model: nn.Module) -> None:
     """Free the weights now, even if a cycle or a traceback still holds the model."""
     for module in model.modules():
         module.clear()
-        vars(module).pop("matrix", None)
-        vars(module).pop("experts", None)
+        for name in ("matrix", "experts", "transposed"):
+            vars(module).pop(name, None)
 
 
 def _lay_out(plan: Plan, reading: Reading, *, exact: bool) -> Sliced[list[Order]]:
