@@ -50,7 +50,7 @@ def together(host, prompts, **settings):
 
 
 @pytest.mark.parametrize("quantization", [None, "q4"])
-@pytest.mark.parametrize("kind", [*TEXT, "gemma3", *PUBLISHED_VISION])
+@pytest.mark.parametrize("kind", [*TEXT, "idefics3", "gemma3", *PUBLISHED_VISION])
 def test_the_bits_depend_on_the_request_alone(start, tiny, kind, quantization):
     folder = in_floats(tiny, kind) if quantization else tiny(kind)
     host = start(

@@ -76,6 +76,7 @@ def test_quantised_weights_mostly_pick_the_references_token(start, quantization,
 @needs_kernels
 def test_the_vision_reference_alone_and_beside_text(start):
     host = start(VISION, image_processor={"do_image_splitting": False})
+    assert host.engine.metrics()["batching"] == "fused"
     for beside in (False, True):
         host.engine.reset()
         stream = beside and host.started("Once upon a time", ignore_eos=True)

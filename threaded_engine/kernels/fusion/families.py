@@ -12,6 +12,7 @@ from .. import extension as native
 from .model import Description
 from .parts import (
     attention,
+    body_of,
     convolution,
     experts,
     floats,
@@ -35,7 +36,7 @@ def _pre_normed(
 ) -> list[Any]:
     return [
         each
-        for layer, window in zip(model.model.layers, windows, strict=True)
+        for layer, window in zip(body_of(model).layers, windows, strict=True)
         for each in (
             residual(layer.input_layernorm, mixer(layer, window), gain=gain),
             residual(layer.post_attention_layernorm, feed(layer), gain=gain),
@@ -53,13 +54,13 @@ def _dense(layer: nn.Module) -> Any:
 
 def llama_shaped(model: nn.Module, windows: Windows) -> Description:
     """For any family that is not named below."""
-    for layer in model.model.layers:
+    for layer in body_of(model).layers:
         require_parts(layer, "self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
         require_parts(layer.self_attn, "q_proj", "k_proj", "v_proj", "o_proj", "rope", "q_norm", "k_norm")
         require_parts(layer.mlp, "gate_proj", "up_proj", "down_proj")
         arguments = list(inspect.signature(layer.self_attn.__call__).parameters)
         require(arguments == ["x", "mask", "cache"], f"its attention takes {', '.join(arguments)}")
-    return Description(_pre_normed(model, windows, _attention, _dense), model.model.norm)
+    return Description(_pre_normed(model, windows, _attention, _dense), body_of(model).norm)
 
 
 def _qwen_attention(module: nn.Module, window: int, **particular: Any) -> Any:

@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from .. import extension, slicing
 from ..layers import PackedEmbedding
-from .parts import matrix, norm, require
+from .parts import body_of, matrix, norm, require
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Description:
 
 class FusedModel:
     def __init__(self, model: nn.Module, description: Description, mtp_head: Any) -> None:
-        self._embedding = model.model.embed_tokens
+        self._embedding = body_of(model).embed_tokens
         require(type(self._embedding) is PackedEmbedding, "the kernels cannot read its embedding")
         self._head = matrix(model.lm_head) if "lm_head" in model else self._embedding.matrix
         self._description = description

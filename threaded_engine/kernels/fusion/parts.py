@@ -31,6 +31,11 @@ def require_parts(module: nn.Module, *names: str) -> None:
             require(name in names, f"{type(module).__name__} has a part that the kernels lack: {name}")
 
 
+def body_of(model: nn.Module) -> nn.Module:
+    """What holds the embedding, the layers and the last norm. Some of mlx-vlm's models do so themselves."""
+    return model.get("model", model)
+
+
 def floats(array: mx.array | None) -> list[float]:
     return [] if array is None else array.flatten().tolist()
 
