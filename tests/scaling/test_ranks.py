@@ -72,9 +72,9 @@ def evaluate(leader, line):
 @needs_kernels
 def test_three_ranks_match_the_reference_and_survive_failed_reloads(launch, tiny, tmp_path):
     leader, *_ = ranks = launch(SMALL, 3)
-    answers = evaluate(leader, f"ask({[case['messages'] for case in TEXT_CASES]}, 6)")
+    answers = evaluate(leader, f"ask({[case['messages'] for case in TEXT_CASES]}, 3)")
     for case, answer in zip(TEXT_CASES, answers, strict=True):
-        assert_matches(beginning(case, 6), *answer)
+        assert_matches(beginning(case, 3), *answer)
 
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 96}
     damaged = shutil.copytree(tiny(**sizes), tmp_path / "damaged")

@@ -67,7 +67,7 @@ def test_text_and_images_are_counted_before_any_is_read():
             build([ImageData(b"")] * count, None)
 
 
-def test_a_schema_with_too_many_ways_is_refused():
+def test_a_schema_with_too_many_ways_is_refused(monkeypatch):
     def choices(count):
         return {"anyOf": [{"const": n} for n in range(count)]}
 
@@ -76,6 +76,7 @@ def test_a_schema_with_too_many_ways_is_refused():
     assert len(shapes(schema, schema.root)) == limits.ALTERNATIVES.most
     with pytest.raises(RequestError, match="alternatives for one value"):
         shapes(schema := Schema(choices(limits.ALTERNATIVES.most + 1), "f"), schema.root)
+    monkeypatch.setattr("threaded_engine.text.prompts._within_reach", lambda *_: [0])  # megabytes of tokens
     with pytest.raises(RequestError, match="characters as a grammar"):
         own.call_grammar([tool(f"f{n}", {"title": "a" * 900_000}) for n in range(5)])
 

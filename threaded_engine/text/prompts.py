@@ -26,7 +26,7 @@ from .reply import ReplyFormat
 from .tokenizer import Tokenizer
 from .tools import Toolset, read_toolset
 
-_COUNTED_EXCESS = 200_000  # a prompt that is over the context by more tokens is not counted to its end
+_COUNTED_EXCESS = 50_000  # a prompt that is over the context by more tokens is not counted to its end
 
 
 def too_long(length: int | str, context: int) -> RequestError:
