@@ -144,9 +144,10 @@ class MlxRunner:
         pieces = self._pieces(rows)
         logits, rest = self._build(pieces)
         reading = Reading(logits, pieces, native=self._network.native)
-        mx.async_eval(reading.arrays, rest)
-        if self.traits.looks_ahead and all(len(row.tokens) == row.draws == 1 for row in rows):
-            rest = None  # the next step may be writing to those arrays by the time this one is read
+        if self.traits.looks_ahead:
+            mx.async_eval(reading.arrays, rest)
+            if all(len(row.tokens) == row.draws == 1 for row in rows):
+                rest = None  # the next step may be writing to those arrays by the time this one is read
 
         def results() -> list[list[Drawn]]:
             mx.eval(reading.arrays, rest)
@@ -178,7 +179,8 @@ class MlxRunner:
         """The logits, if any row wants them, and the rest of the work. Neither is done yet."""
         assert all(piece.start == piece.slot.length for piece in pieces)
         logits, rest = self._forward(pieces)
-        if not pieces[0].row.ahead:  # the device is idle, and need not wait for the sampler's graph
+        # An idle device need not wait for the sampler's graph. The kernels would, as they use every core.
+        if not (pieces[0].row.ahead or self._network.native):
             mx.async_eval(logits, rest)
         for slot, row, _, end, _ in pieces:
             for span in row.prompt.images:
