@@ -2,6 +2,7 @@
 
 import fcntl
 import io
+import itertools
 import logging
 import os
 import pty
@@ -21,8 +22,10 @@ def downloaded(done):
     return LoadProgress(MODEL, "download", done * 10**6, 724 * 10**6, MODEL)
 
 
+@pytest.mark.parametrize("seconds", [0.1, 10, 10_000])
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_a_bar_counts_bytes_and_gives_way_to_the_log(monkeypatch, encoding):
+def test_a_bar_counts_bytes_and_gives_way_to_the_log(monkeypatch, encoding, seconds):
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=itertools.count(0, seconds).__next__))
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))

@@ -21,6 +21,7 @@ logger = logging.getLogger("threaded_engine.cli")
 LINE_SECONDS = 5.0  # between two log lines about the same download or load
 _VERBS = {"download": "Downloading", "load": "Loading"}
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}B/{total_fmt}B, {rate_fmt}, {remaining} left"
+_BAR_COLUMNS = 58  # what that line needs at its longest, beside the model's name
 _LINE = "{desc} {percentage:.0f}% ({n_fmt}B of {total_fmt}B)"
 _ERASE = "\r\x1b[K"
 
@@ -73,12 +74,13 @@ class Console(logging.StreamHandler[TextIO]):
 
     def _bar(self, news: LoadProgress, initial: int, seconds: float) -> str:
         width = self._width()
+        name = os.path.basename(news.model.rstrip("/"))[: max(width - _BAR_COLUMNS, 0)]
         return tqdm.format_meter(
             news.done,
             news.total,
             seconds,
             ncols=width,
-            prefix=f"{_VERBS[news.stage]} {os.path.basename(news.model.rstrip('/'))[: width // 3]}",
+            prefix=f"{_VERBS[news.stage]} {name}",
             ascii="utf" not in self.stream.encoding.lower(),
             unit="B",
             unit_scale=True,
