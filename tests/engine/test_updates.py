@@ -3,6 +3,7 @@
 import json
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -99,6 +100,20 @@ def test_progress_follows_a_start_a_reload_and_a_wake(open_engine, downloads):
     with pytest.raises(ConfigError):
         engine.update(model="broken")
     assert completed(reports) == [("broken", "broken", "download", 10)]
+
+
+def test_a_reload_that_fails_reports_its_progress_before_it_raises(downloads):
+    reports = []
+
+    def report_slowly(progress):
+        time.sleep(0.02)
+        reports.append(progress)
+
+    with Engine("a", on_progress=report_slowly) as engine:
+        reports.clear()
+        with pytest.raises(ConfigError):
+            engine.update(model="broken")
+        assert completed(reports) == [("broken", "broken", "download", 10)]
 
 
 def test_a_progress_callback_that_raises_stops_nothing(open_engine, caplog):

@@ -202,9 +202,15 @@ class ThreadedEngineImpl(ThreadedEngine):
     def _change(self, name: str, change: Change) -> None:
         try:
             self._command(name, change)
+        except ConfigError:
+            self._await_progress_reports()
+            raise
         finally:  # after Ctrl-C, a download stops, and later changes do not wait for it
             change.withdrawn = True
             self._mailbox.bell.ring()
+        self._await_progress_reports()
+
+    def _await_progress_reports(self) -> None:
         if self._on_progress and self._stream.thread and not self._stream.is_current:
             self._outbox.notify(reported := Bell(), reported.ring)
             reported.wait(_PROGRESS_SECONDS)
