@@ -256,6 +256,42 @@ def test_a_rope_that_a_class_would_leave_unscaled_is_refused(tiny):
         Engine(tiny("qwen3_5", rope_parameters=rope))
 
 
+def notices(kind, **changes):
+    """For transformers' own config of a family, with keys of its language model changed."""
+    config = CONFIG_MAPPING[kind]().to_dict()
+    config.get("text_config", config).update(changes)
+    reads = names_read(find_family(kind, config, vision="vision_config" in config))
+    return " ".join(translate(kind, config, reads, []).notices)
+
+
+@pytest.mark.parametrize(
+    ("kind", "differing", "alike", "notice"),
+    [
+        ("jamba", {}, {"num_experts": 1}, "chosen experts"),
+        ("cohere2_vision", {}, {"logit_scale": 1.0}, "logit_scale"),
+        ("mistral_large4", {"rope_parameters": {"rope_theta": 10000.0, "factor": 8.0}}, {}, "factor"),
+    ],
+)
+def test_a_key_that_a_class_takes_otherwise_is_named_in_the_log(kind, differing, alike, notice):
+    assert notice in notices(kind, **differing)
+    assert not notices(kind, **alike)
+
+
+@pytest.mark.parametrize(
+    ("rope", "name"),
+    [
+        ({"rope_type": "linear", "factor": 2.0}, "'linear'"),
+        (YARN, "attention_factor"),
+        (YARN | {"attention_factor": 1.5, "factor": 1.0}, "attention_factor"),
+        (YARN | {"attention_factor": 1.0, "mscale_all_dim": 1.0}, "mscale_all_dim"),
+        (YARN | {"attention_factor": 1.0, "truncate": False}, "truncate"),
+    ],
+)
+def test_a_rope_that_mistral_large4_would_scale_otherwise_is_refused(rope, name):
+    with pytest.raises(ConfigError, match=name):
+        notices("mistral_large4", rope_parameters=rope | {"rope_theta": 10000.0})
+
+
 def test_another_unread_key_is_named_in_the_log_and_published_ones_are_not(tiny, edited, caplog):
     for kind in (*PUBLISHED, "qwen3_moe", "gemma3_text"):
         fetch(str(tiny(kind)))

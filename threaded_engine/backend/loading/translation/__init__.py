@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....errors import ConfigError
-from . import layers, rope, unread
+from . import layers, misread, rope, unread
 from .standard import Standard, standardise
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
@@ -62,7 +62,7 @@ def _translate(config: dict[str, Any], reads: Collection[str], weights: Collecti
     _settle_tying(config, text, weights)
     ropes = _respell(text, standard, reads)
     _respell_outer(config, text)
-    notices = unread.check(standard, reads) + rope.check(ropes, standard, reads) + unread.misread(text)
+    notices = unread.check(standard, reads) + rope.check(ropes, standard, reads) + misread.check(config, text)
     flat = config | text
     context = max(next(filter(None, map(flat.get, _CONTEXT_KEYS)), _UNSTATED_CONTEXT), rope.reach(ropes))
     if (window := layers.ignored_window(text, standard, reads)) and window < context:

@@ -3,8 +3,7 @@
 A class is taken to have transformers' default built in, so only a key that departs from it matters."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from .standard import Standard
 
@@ -53,16 +52,6 @@ def check(standard: Standard, reads: Collection[str]) -> list[str]:
         if not _HARMLESS.search(key):
             notices.append(f"MLX does not read its {key} = {value!r}, which may change its answers")
     return notices
-
-
-def misread(text: Mapping[str, Any]) -> list[str]:
-    """The same for keys that a class reads, and then computes otherwise than transformers."""
-    kind = text.get("model_type")
-    if kind == "gpt_bigcode" and not text.get("multi_query", True):
-        raise Unsupported("multi_query = False")
-    if kind == "jamba" and text.get("num_experts", 1) > 1:
-        return ["MLX normalises the weights of the chosen experts, and transformers does not"]
-    return []
 
 
 def _meaning(key: str, value: object) -> object:
