@@ -47,7 +47,13 @@ class Server:
             raise
 
     def wait(self):
-        until(lambda: self._alive() and self.http.get("/health").status_code == 200, 170)
+        until(lambda: self._alive() and self._healthy(), 170)
+
+    def _healthy(self):
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.TransportError:  # it is leaving, and `_alive` will show its log
+            return False
 
     def _alive(self):
         assert self.process.poll() is None, self.log
