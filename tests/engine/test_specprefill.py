@@ -250,3 +250,11 @@ def test_a_request_that_is_preempted_while_it_is_scored(scripted, backend, rows)
     assert (scripted.engine.metrics()["preemptions"], FACT in rows.text) == (1, True)
     assert output.skipped_tokens > 1300
     assert output.output_token_ids == continuation("a", rows.prompt.token_ids, 4)
+
+
+def test_a_nan_in_the_draft_does_not_stay_in_its_prefix_cache(scripted, backend):
+    scripted.reload("a", **SPARSE)
+    backend.overflows = lambda runner, row: "draft" in runner.checkpoint.name
+    assert scripted.run(document(), max_tokens=1).skipped_tokens == 0
+    backend.overflows = lambda runner, row: False
+    assert scripted.run(document()[:100] + document(5), max_tokens=1).skipped_tokens > 0

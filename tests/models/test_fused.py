@@ -1,7 +1,6 @@
 """Every fused family keeps every promise of the native kernels."""
 
 import random
-import shutil
 
 import mlx.core as mx
 import pytest
@@ -145,16 +144,3 @@ def test_a_rope_that_changes_with_the_position_is_not_fused(start, tiny, caplog)
     folder = tiny("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
     assert start(folder).engine.metrics()["batching"] != "fused"
     assert "changes with the position" in caplog.text
-
-
-@pytest.mark.parametrize("quantization", [None, "q8", "q4"])
-def test_a_nan_among_the_activations_ends_its_request_alone(start, tiny, tmp_path, quantization):
-    folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")
-    weights = mx.load(str(tiny("qwen2") / "model.safetensors"))
-    # Only token 99 has this feature, which overflows on its way through the first norm.
-    weights["model.embed_tokens.weight"][:, :] = 0
-    weights["model.embed_tokens.weight"][99, 0] = 1
-    weights["model.layers.0.input_layernorm.weight"][0] = 3e38
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    broken, sound = together(start(folder, quantization=quantization), [[1, 99], [1, 2]], max_tokens=1)
-    assert (broken.finish_reason, sound.finish_reason) == ("error", "length")

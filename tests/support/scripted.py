@@ -32,6 +32,7 @@ from threaded_engine.contracts.debug import call_debug_func
 WEIGHT_BYTES = 10**8
 PAGE, WINDOW = 4, 32
 SAVED_RECORD_BYTES = 6400
+SPOILT = -1  # in a cache, a position that holds NaN
 NAMES = itertools.count()
 BYTE_LEVEL = functools.cache(vocabulary.byte_level)
 
@@ -186,7 +187,8 @@ class ScriptedRunner:
             cache = self.caches[row.cache].tokens
             assert row.start == len(cache)
             assert not row.prompt.adapter or row.prompt.adapter in self.adapters
-            self.caches[row.cache].extend(row.tokens, row.tentative, self.traits.reach)
+            tokens = [SPOILT] * len(row.tokens) if self.backend.overflows(self, row) else row.tokens
+            self.caches[row.cache].extend(tokens, row.tentative, self.traits.reach)
             contexts = [cache[: len(cache) - back] for back in reversed(range(row.wanted))]
             scores = [
                 Drawn(token, logprob(seen, token)) for token, seen in zip(row.targets, contexts, strict=False)
@@ -195,6 +197,8 @@ class ScriptedRunner:
         return results
 
     def draw(self, row, context):
+        if SPOILT in context:
+            return -1
         if self.backend.script is None:
             adapter = row.prompt.adapter
             return next_token(self.checkpoint.name + (f"+{adapter.source}" if adapter else ""), context)
@@ -222,6 +226,7 @@ class ScriptedBackend:
         self.failures = self.steps_ahead = self.step_seconds = self.most_loaded = 0
         self.script = self.owner = None
         self.poisoned = lambda runner, row: False  # whether a step with this row fails
+        self.overflows = lambda runner, row: False  # whether a NaN spoils all of this row's positions
         self.page_seconds = 0  # to restore one
         self.gate, self.disk_gate = threading.Event(), threading.Event()
         self.gate.set()

@@ -252,7 +252,10 @@ class Batcher:
         for (sequence, row), result in zip(rows.items(), results, strict=True):
             if sequence.cache == row.cache:
                 with self._boundary(sequence):
-                    self._finish_row(sequence, row, result, began)
+                    if all(drawn.token >= 0 for drawn in result):
+                        self._finish_row(sequence, row, result, began)
+                    else:
+                        self._recover_from_nan(sequence, row)
 
     def _recover(self, rows: dict[Sequence, Row], error: Exception) -> None:
         """A request that failed by itself ends. Where several did, or a draft may be the cause, each
@@ -263,9 +266,20 @@ class Batcher:
             self._end(request_ids.pop(), "error", f"the model step failed: {describe(error)}")
             return
         for sequence, row in rows.items():
-            sequence.suspect_until = row.start + len(row.tokens)
-            self.scheduler.preempt(sequence)
-            self._detach(sequence, reusable=False)
+            self._suspect(sequence, row)
+
+    def _recover_from_nan(self, sequence: Sequence, row: Row) -> None:
+        """Attention weighs a later position by 0, and 0 times NaN is NaN. So a NaN spoils the positions
+        before it in its row, and this one may have come from a draft, or with another request's prefix."""
+        if row.start < sequence.suspect_until:
+            raise EngineError("the model's logits are not finite numbers")
+        self.caches.distrust(sequence)
+        self._suspect(sequence, row)
+
+    def _suspect(self, sequence: Sequence, row: Row) -> None:
+        sequence.suspect_until = row.start + len(row.tokens)
+        self.scheduler.preempt(sequence)
+        self._detach(sequence, reusable=False)
 
     def _finish_row(self, sequence: Sequence, row: Row, result: list[Drawn], began: float) -> None:
         request_id, decoding, before = sequence.prepared.request_id, sequence.decoding, sequence.length
@@ -273,7 +287,6 @@ class Batcher:
         scores, drawn = result[: len(row.targets)], result[len(row.targets) :]
         sequence.computed = row.start + len(row.tokens) - len(draft)
         if scores:
-            _check_finite(*scores)
             sequence.request.add_scores(sequence.computed - row.wanted + 1, scores)
         if decoding:
             self._reporter.span(request_id, "decode", began, index=sequence.index)
@@ -304,7 +317,6 @@ class Batcher:
         same as without a draft. Returns how many did."""
         accepted = 0
         for result in drawn:
-            _check_finite(result)
             before = sequence.length
             sequence.accept(result)
             agreed = sequence.length > before and draft[accepted : accepted + 1] == [result.token]
@@ -356,8 +368,3 @@ def _passes(rows: dict[Sequence, Row]) -> list[dict[Sequence, Row]]:
     for sequence, row in rows.items():
         passes[sequence.request if row.start < sequence.suspect_until else None][sequence] = row
     return list(passes.values())
-
-
-def _check_finite(*results: Drawn) -> None:
-    if any(result.token < 0 for result in results):
-        raise EngineError("the model's logits are not finite numbers")

@@ -50,6 +50,9 @@ class Scorer:
         try:
             yield from self._read(shadow)
             return (yield from self._answer(shadow.cache, prompt, prepared.stop_token_ids))
+        except EngineError:
+            self.caches.distrust(shadow)
+            raise
         finally:
             self.caches.detach(shadow, reusable=False)
 

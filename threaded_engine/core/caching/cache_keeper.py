@@ -113,6 +113,7 @@ class CacheKeeper:
             sequence.cache = self._runner.new_cache() if cache is None else self._runner.fork(cache, length)
             sequence.computed, sequence.pages = length, pages
             self.prefixes.touch(sequence.keys(length))
+        sequence.borrowed = sequence.computed
         if self._saved:
             self._saved.touch(sequence.keys(sequence.computed))
         sequence.await_image(sequence.computed)
@@ -135,6 +136,7 @@ class CacheKeeper:
         for sibling in sequence.request.sequences if fork_at > length else ():
             if (
                 sibling.cache is not None
+                and (sibling.suspect_until or not sequence.suspect_until)
                 and self._runner.earliest(sibling.cache) <= fork_at <= sibling.computed
             ):
                 return _Source(
@@ -184,6 +186,13 @@ class CacheKeeper:
             self._remember(sequence)
             if paused or sequence.computed == sequence.prompt_length:  # the next chunk covers any other
                 self._save(sequence)
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Forgets the caches that it left, and the one that it started from."""
+        keys = sequence.keys(sequence.computed)
+        self.prefixes.remove_matches(keys, sequence.borrowed)
+        if self._saved:
+            self._saved.remove_matches(keys, sequence.borrowed)
 
     def detach(self, sequence: Sequence, *, reusable: bool) -> None:
         self._starting.pop(sequence, None)

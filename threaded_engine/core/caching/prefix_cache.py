@@ -112,6 +112,13 @@ class PrefixCache:
         for node in [node for node, held in self._entries.items() if held is entry]:
             self._evict(node)
 
+    def remove_matches(self, keys: Keys, floor: int) -> None:
+        """From the best match down to the first that gives no more than `floor` positions."""
+        while (match := self.match(keys)).entry:
+            self.remove(match.entry)
+            if match.length <= floor:
+                return
+
     def shrink(self, *, max_bytes: float, max_entries: float) -> None:
         while self._entries and self.bytes > max_bytes:
             self._evict(self._most_dispensable())

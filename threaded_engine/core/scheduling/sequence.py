@@ -108,6 +108,7 @@ class Sequence(Ticket):
         self.cache: CacheId | None = None
         self.finish_reason: FinishReason | None = None
         self.last_token_time = 0.0
+        self.borrowed = 0  # positions that its cache began with
         self.suspect_until = 0  # the end of its row in a step that failed
         self._history = array.array("i")  # the tokens again, for penalties: a list is slow to convert
         stream = prepared.sampling.stream + index * _CHOICE_STRIDE
@@ -129,13 +130,16 @@ class Sequence(Ticket):
 
     @property
     def reusable(self) -> int:
-        """How many positions it may take from another's cache. The rest must run, for their logits."""
+        """How many positions it may take from another's cache. The rest must run, for their logits, or
+        to show whose fault a failure was."""
+        if self.suspect_until:
+            return 0
         return unscored.start if (unscored := self.request.unscored) else self.length - 1
 
     @property
     def shareable(self) -> bool:
         """Whether its cache holds anything, and nothing that other requests must not have."""
-        return 0 < self.computed <= self.request.head
+        return max(1, self.suspect_until) <= self.computed <= self.request.head
 
     def keys(self, length: int) -> Keys:
         prompt = self.request.keys

@@ -72,6 +72,11 @@ class SavedPrefixes:
             self._note(keys, earliest, _File(self._store.tip_path(keys), written))
         runner.release(snapshot)
 
+    def remove_matches(self, keys: Keys, floor: int) -> None:
+        """Their pages go too, or the next cache that begins with these keys would count on them."""
+        self._index.remove_matches(keys, floor)
+        self._writer.submit(functools.partial(self._store.discard_pages, keys))
+
     def restore(self, find: Callable[[PrefixCache], Match | None]) -> Sliced[tuple[CacheId, int] | None]:
         """A cache and its length, for the first match that can be read."""
         yield from self._take_listing()

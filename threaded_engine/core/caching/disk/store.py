@@ -41,8 +41,11 @@ class Store:
         return self._path(xxhash.xxh3_128_hexdigest(keys.astype(_KEY).tobytes()), "tip")
 
     def _page_paths(self, tip: Tip) -> list[Path]:
+        return self._first_pages(tip.keys, tip.pages)
+
+    def _first_pages(self, keys: Keys, count: int) -> list[Path]:
         paths, chain = [], xxhash.xxh3_128()
-        for page in tip.keys[: tip.pages * SAVED_PAGE_TOKENS].astype(_KEY).reshape(-1, SAVED_PAGE_TOKENS):
+        for page in keys[: count * SAVED_PAGE_TOKENS].astype(_KEY).reshape(-1, SAVED_PAGE_TOKENS):
             chain.update(page.tobytes())
             paths.append(self._path(chain.hexdigest(), "page"))
         return paths
@@ -86,6 +89,9 @@ class Store:
     def discard(self, path: Path) -> None:
         """Its pages may be another's too. If not, they are soon the oldest."""
         remove([path])
+
+    def discard_pages(self, keys: Keys) -> None:
+        remove(self._first_pages(keys, len(keys) // SAVED_PAGE_TOKENS))
 
     def doubt_pages(self) -> None:
         """Where one file was damaged, others may be."""
