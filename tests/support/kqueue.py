@@ -2,6 +2,7 @@
 
 import os
 import select
+import stat
 from types import SimpleNamespace
 
 KQ_FILTER_READ, KQ_FILTER_VNODE, KQ_EV_ADD, KQ_EV_CLEAR = -1, -4, 1, 32
@@ -15,7 +16,9 @@ def kevent(ident, kind, flags=KQ_EV_ADD, notes=0):
 
 def _version(event):
     status = os.fstat(event.ident)
-    return status.st_ctime_ns, status.st_nlink, status.st_size
+    # Times move in ticks of milliseconds, so two changes to a folder may share one.
+    entries = os.scandir(event.ident) if stat.S_ISDIR(status.st_mode) else ()
+    return status.st_ctime_ns, status.st_nlink, status.st_size, {(e.name, e.inode()) for e in entries}
 
 
 class kqueue:

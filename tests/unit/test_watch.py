@@ -2,10 +2,12 @@ import os
 import queue
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from support import kqueue
+from support.host import until
 from threaded_engine.config import notices
 from threaded_engine.config.watch import FileWatcher
 
@@ -81,3 +83,23 @@ def test_macos_watches_the_file_and_its_folder_alone(tmp_path):
     time.sleep(0.1)
     watching.close()
     assert (touches.empty(), kqueue.opened) == (True, {path.stat().st_ino, path.parent.stat().st_ino})
+
+
+def test_a_link_that_is_replaced_just_as_it_is_read(tmp_path, monkeypatch):
+    path, seen = tmp_path / "config.json", queue.SimpleQueue()
+    (tmp_path / "first.json").write_text("old")
+    path.symlink_to("first.json")
+
+    def readlink(entry, readlink=Path.readlink):
+        if entry == path and path.is_symlink():
+            by_rename(path)
+        return readlink(entry)
+
+    monkeypatch.setattr(Path, "readlink", readlink)
+    watcher = FileWatcher(path, lambda: seen.put(path.read_text()))
+    try:
+        until(lambda: not path.is_symlink())
+        path.write_text("newer")
+        assert seen.get(timeout=20) == "newer"
+    finally:
+        watcher.stop()

@@ -39,7 +39,8 @@ class FolderNotices(events.FileSystemEventHandler):
         self._observer.unschedule_all()  # a folder of the same name may be a new one
         for folder in {os.path.dirname(entry) for entry in self._entries}:
             if os.access(folder, os.R_OK):
-                self._observer.schedule(self, folder, event_filter=_CHANGES)
+                with contextlib.suppress(FileNotFoundError):  # it has just gone
+                    self._observer.schedule(self, folder, event_filter=_CHANGES)
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         if self._entries & {os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}:
@@ -118,11 +119,11 @@ def _entries_leading_to(path: Path) -> set[str]:
         if not ahead:
             break
         entry = Path(os.path.normpath(here / ahead.pop(0)))
-        if entry.is_symlink():
-            entries.add(str(entry))
+        try:  # asking first whether it is a link would race with a save
             ahead[:0] = entry.readlink().parts
-        else:
+            entries.add(str(entry))
+        except OSError:
             here = entry
-            if not entry.exists():
+            if not os.path.exists(entry):
                 break
     return entries | {str(here), str(here.parent)}
